@@ -1,0 +1,46 @@
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+# What everything that includes private headers is compiled with. No multiply and add are fused
+# unless the source says so: every loop over one formula must give the same bits.
+add_library(optimcore_private INTERFACE)
+target_include_directories(optimcore_private INTERFACE . include)
+target_compile_definitions(optimcore_private INTERFACE OPTIMCORE_WITH_CUDA=${OPTIMCORE_WITH_CUDA})
+target_compile_options(optimcore_private INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-Wall;-Wextra>"
+  "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${OPTIMCORE_WERROR}>>:-Werror>")
+
+file(GLOB sources CONFIGURE_DEPENDS ops/*.cpp cpu/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/cpu/leaves[^/]*$")
+add_library(optimcore ${sources})
+add_library(optimcore::optimcore ALIAS optimcore)
+target_compile_features(optimcore PUBLIC cxx_std_20)
+target_include_directories(optimcore PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+target_link_libraries(optimcore PRIVATE $<BUILD_INTERFACE:optimcore_private> OpenMP::OpenMP_CXX)
+
+function(add_instruction_set name)
+  file(GLOB leaves CONFIGURE_DEPENDS cpu/leaves*.cpp)
+  add_library(optimcore_${name} OBJECT ${leaves})
+  target_link_libraries(optimcore_${name} PRIVATE optimcore_private)
+  target_compile_definitions(optimcore_${name} PRIVATE OPTIMCORE_ISA=${name})
+  # Optimised in every configuration, so that no shared inline function is emitted here.
+  target_compile_options(optimcore_${name} PRIVATE -O2 ${ARGN})
+  target_sources(optimcore PRIVATE $<TARGET_OBJECTS:optimcore_${name}>)
+endfunction()
+
+add_instruction_set(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  # GCC 12 warns about the undefined values inside its own AVX-512 intrinsics.
+  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c
+                      "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized>")
+endif()
+
+if(OPTIMCORE_WITH_CUDA)
+  file(GLOB kernels CONFIGURE_DEPENDS cuda/*.cu)
+  target_sources(optimcore PRIVATE ${kernels})
+  set_target_properties(optimcore PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static)
+  target_link_libraries(optimcore PRIVATE CUDA::cudart_static)
+  # float32 division and square root are good to 2 ulp, and have no slow path for tiny values.
+  target_compile_options(optimcore PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--fmad=false;--prec-div=false;--prec-sqrt=false;-Xfatbin=-compress-all>")
+endif()

@@ -1,0 +1,83 @@
+// How kernels reach memory, one register at a time.
+#pragma once
+
+#include "cpu/narrow.h"
+#include "cpu/strided.h"
+#include "kernels/rows.h"
+
+namespace optimcore::detail::cpu::OPTIMCORE_ISA {
+
+/// The lanes from element `index` on. A dense access is a whole register of contiguous operands;
+/// any other has `live` elements, padded with zeros, in any layout.
+template <class Row, int N, bool kDense>
+struct Access {
+  using Real = typename Row::Real;
+  using V = Lanes<Real>;
+
+  const Item<N>& item;
+  const std::int64_t* walks;
+  std::int64_t index;
+  int live;
+
+  OPTIMCORE_KERNEL DType dtype(int k) const { return Row::dtype(k, item.dtype[k]); }
+  OPTIMCORE_KERNEL bool has(int k) const { return item.data[k] != nullptr; }
+
+  OPTIMCORE_KERNEL V read(int k) const { return get<V>(k); }
+  OPTIMCORE_KERNEL V read_half(int k) const { return from_half(get<Shorts>(k)); }
+  OPTIMCORE_KERNEL Bits read_bits(int k) const { return zero_extend(get<Shorts>(k)); }
+  OPTIMCORE_KERNEL void write(int k, V x) const { put(k, x); }
+  OPTIMCORE_KERNEL void write_half(int k, V x) const { put(k, to_half(x)); }
+  OPTIMCORE_KERNEL void write_bits(int k, Bits x) const { put(k, low_halves(x)); }
+
+ private:
+  template <class Stored>
+  OPTIMCORE_KERNEL Stored get(int k) const {
+    constexpr int kSize = sizeof(Stored) / V::kCount;
+    Stored x{};
+    if constexpr (kDense) {
+      std::memcpy(&x.v, item.data[k] + index * kSize, sizeof x);
+    } else {
+      gather(&x, {item.data[k], walk_of(item, walks, k), kSize}, index, live);
+    }
+    return x;
+  }
+
+  template <class Stored>
+  OPTIMCORE_KERNEL void put(int k, Stored x) const {
+    constexpr int kSize = sizeof(Stored) / V::kCount;
+    if constexpr (kDense) {
+      std::memcpy(item.data[k] + index * kSize, &x.v, sizeof x);
+    } else {
+      scatter(&x, {item.data[k], walk_of(item, walks, k), kSize}, index, live);
+    }
+  }
+};
+
+/// Calls `kernel(access, constants, more...)` for every register of a chunk.
+template <class K, int N, class... More>
+OPTIMCORE_KERNEL void sweep(const K& kernel, const Pass<N>& pass, Chunk chunk, More&... more) {
+  // A local copy, so that the compiler knows that stores do not change the pointers.
+  const Item<N> item = pass.items[chunk.item];
+  const std::int64_t end = chunk.begin + chunk.count;
+  std::int64_t index = chunk.begin;
+  if (item.dense) {
+    with_row(item, [&]<class Row>(Row) {
+      using At = Access<Row, N, true>;
+      const auto constants = kernel.template constants<typename At::Real>(chunk.item);
+      for (; index + At::V::kCount <= end; index += At::V::kCount) {
+        kernel(At{item, nullptr, index, At::V::kCount}, constants, more...);
+      }
+    });
+  }
+  if (index == end) return;
+  with_general_row(item, [&]<class Row>(Row) {
+    using At = Access<Row, N, false>;
+    const auto constants = kernel.template constants<typename At::Real>(chunk.item);
+    for (; index < end; index += At::V::kCount) {
+      const auto live = static_cast<int>(end - index < At::V::kCount ? end - index : At::V::kCount);
+      kernel(At{item, pass.walks, index, live}, constants, more...);
+    }
+  });
+}
+
+}  // namespace optimcore::detail::cpu::OPTIMCORE_ISA

@@ -1,0 +1,67 @@
+// Conversions between 16-bit storage and 32-bit lanes.
+#pragma once
+
+#include "cpu/lanes.h"
+
+namespace optimcore::detail::cpu::OPTIMCORE_ISA {
+
+/// As many 16-bit values as there are float lanes.
+struct Shorts {
+  using Native = Register<std::uint16_t, kRegisterBytes / 2>::type;
+  Native v;
+};
+
+OPTIMCORE_KERNEL Shorts low_halves(Bits x) {
+  return {__builtin_convertvector(x.v, Shorts::Native)};
+}
+
+#if defined(__AVX2__)
+
+using PackedInts = Register<long long, kRegisterBytes / 2>::type;
+
+OPTIMCORE_KERNEL Bits zero_extend(Shorts x) {
+  return __builtin_bit_cast(Bits, OPTIMCORE_X86(cvtepu16_epi32)(__builtin_bit_cast(PackedInts, x)));
+}
+OPTIMCORE_KERNEL Floats from_half(Shorts x) {
+  return Floats::of(OPTIMCORE_X86(cvtph_ps)(__builtin_bit_cast(PackedInts, x)));
+}
+OPTIMCORE_KERNEL Shorts to_half(Floats x) {
+  return __builtin_bit_cast(Shorts, OPTIMCORE_X86(cvtps_ph)(x.v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#else
+
+OPTIMCORE_KERNEL Bits zero_extend(Shorts x) {
+  return Bits::of(__builtin_convertvector(x.v, Bits::Native));
+}
+
+// Neither conversion forms a subnormal float, so both work while those are flushed.
+inline constexpr std::uint32_t kRebias = (127U - 15U) << 23;
+inline constexpr std::uint32_t kLeastNormalHalf = kRebias + (1U << 23);
+
+OPTIMCORE_KERNEL Floats from_half(Shorts x) {
+  const Bits half = zero_extend(x);
+  const Bits exponent = half & 0x7C00U;
+  const Bits normal = ((half & 0x7FFFU) << 13) + kRebias;
+  // A subnormal is the same fraction under the least normal exponent, less the implied one.
+  const Bits tiny = as_bits(as_floats(normal + (1U << 23)) - as_floats(Bits(kLeastNormalHalf)));
+  const Bits size = select(exponent == 0x7C00U, normal + kRebias, normal);
+  return as_floats(select(exponent == 0U, tiny, size) | ((half & 0x8000U) << 16));
+}
+
+OPTIMCORE_KERNEL Shorts to_half(Floats x) {
+  const Floats size = abs(x);
+  const Bits bits = as_bits(size);
+  const Bits normal = (bits - kRebias + 0xFFFU + ((bits >> 13) & 1U)) >> 13;
+  // Beside 0.5 a float's last place is a subnormal half's, so the addition does the rounding.
+  const Bits tiny = as_bits(size + 0.5F) - as_bits(Floats(0.5F));
+  const Bits huge = select(size > 0.0F, Bits(0x7C00U), Bits(0x7E00U));
+  const Bits half = select(size < 0x1p-14F, tiny, select(size < 0x1p16F, normal, huge));
+  return low_halves(half | ((as_bits(x) >> 16) & 0x8000U));
+}
+
+#endif
+
+OPTIMCORE_KERNEL Floats round_to_half(Floats x) { return from_half(to_half(x)); }
+
+}  // namespace optimcore::detail::cpu::OPTIMCORE_ISA

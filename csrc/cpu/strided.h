@@ -1,0 +1,17 @@
+// Moving elements between a view of any layout and a packed buffer.
+#pragma once
+
+#include <cstdint>
+
+namespace optimcore::detail::cpu {
+
+struct Strided {
+  char* data;
+  const std::int64_t* walk;  ///< As `walk_of` gives it.
+  int element_size;
+};
+
+void gather(void* packed, Strided view, std::int64_t first, int count);
+void scatter(const void* packed, Strided view, std::int64_t first, int count);
+
+}  // namespace optimcore::detail::cpu

@@ -1,0 +1,23 @@
+// Sharing work among OpenMP threads.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+namespace optimcore::detail::cpu {
+
+/// The threads that a call gets when it asks for `requested`; zero asks for the default.
+int thread_count(int requested);
+
+/// Calls `run(begin, end)` on runs that cover `[0, count)`, in one parallel region. Little work,
+/// going by `elements`, stays on the calling thread. `backwards` starts from the end, which an
+/// earlier pass has left in the cache.
+struct Split {
+  int threads;
+  std::int64_t elements;
+  bool backwards = false;
+};
+void parallel_for(std::uint32_t count, Split split,
+                  const std::function<void(std::uint32_t, std::uint32_t)>& run);
+
+}  // namespace optimcore::detail::cpu

@@ -1,0 +1,123 @@
+// How kernels reach memory. Neighbouring threads always touch neighbouring elements.
+#pragma once
+
+#include "cuda/lanes.cuh"
+#include "cuda/tuning.h"
+#include "kernels/rows.h"
+
+namespace optimcore::detail::cuda {
+
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
+  T v[kCount];
+};
+
+/// Out of line: it divides, and only strided views need it.
+static __device__ __noinline__ std::int64_t strided_offset(const std::int64_t* walk,
+                                                           std::int64_t index) {
+  return offset_in(walk, index);
+}
+
+/// One thread's lanes: `kDepth` accesses of `kWidth` elements, each a block's width after the one
+/// before. Lanes past the end of the chunk read as zeros. Width 1 serves any layout.
+template <class Row, int N, int kWidth, int kDepth>
+struct Access {
+  static constexpr int kLanes = kWidth * kDepth;
+  static constexpr int kGap = kWidth * kThreads;
+  using Real = typename Row::Real;
+  using V = Lanes<Real, kLanes>;
+  using Bits = Lanes<std::uint32_t, kLanes>;
+
+  const Item<N>& item;
+  const std::int64_t* walks;
+  Chunk chunk;
+  int position;  ///< Of the first lane, within the chunk.
+
+  OPTIMCORE_KERNEL DType dtype(int k) const { return Row::dtype(k, item.dtype[k]); }
+  OPTIMCORE_KERNEL bool has(int k) const { return item.data[k] != nullptr; }
+
+  OPTIMCORE_KERNEL V read(int k) const { return get<Real, Real>(k); }
+  OPTIMCORE_KERNEL V read_half(int k) const { return from_half(read_bits(k)); }
+  OPTIMCORE_KERNEL Bits read_bits(int k) const {
+    if constexpr (kWidth == 1) {
+      return get<std::uint16_t, std::uint32_t>(k);
+    } else {
+      // Unpacking only after the last load lets all the loads be in flight together.
+      Vector<std::uint32_t, kWidth / 2> pairs[kDepth] = {};
+      each_access<std::uint16_t>(k, [&](int d, void* address) { fetch(pairs[d], address); });
+      return each_lane<kLanes>([&](int i) {
+        const std::uint32_t pair = pairs[i / kWidth].v[i % kWidth / 2];
+        return i % 2 == 0 ? pair & 0xFFFFU : pair >> 16;
+      });
+    }
+  }
+  OPTIMCORE_KERNEL void write(int k, V x) const { put<Real>(k, x); }
+  OPTIMCORE_KERNEL void write_half(int k, V x) const { write_bits(k, to_half(x)); }
+  OPTIMCORE_KERNEL void write_bits(int k, Bits x) const { put<std::uint16_t>(k, x); }
+
+ private:
+  template <class T>
+  static OPTIMCORE_KERNEL void fetch(T& to, const void* address) {
+    to = *static_cast<const T*>(address);
+  }
+
+  template <class Stored, class Use>
+  OPTIMCORE_KERNEL void each_access(int k, Use use) const {
+    const std::int64_t* walk = kWidth == 1 ? walk_of(item, walks, k) : nullptr;
+    char* data = item.data[k];
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+      if (d > 0 && position + d * kGap >= chunk.count) continue;
+      const std::int64_t index = chunk.begin + position + d * kGap;
+      char* address =
+          data + (walk != nullptr ? strided_offset(walk, index) : index * sizeof(Stored));
+      __builtin_assume(__isGlobal(address));
+      use(d, address);
+    }
+  }
+
+  template <class Stored, class Held>
+  OPTIMCORE_KERNEL Lanes<Held, kLanes> get(int k) const {
+    Vector<Stored, kWidth> parts[kDepth] = {};
+    each_access<Stored>(k, [&](int d, void* address) { fetch(parts[d], address); });
+    return each_lane<kLanes>([&](int i) -> Held { return parts[i / kWidth].v[i % kWidth]; });
+  }
+
+  template <class Stored, class Held>
+  OPTIMCORE_KERNEL void put(int k, Lanes<Held, kLanes> x) const {
+    each_access<Stored>(k, [&](int d, void* address) {
+      Vector<Stored, kWidth> part;
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) part.v[i] = static_cast<Stored>(x.v[d * kWidth + i]);
+      *static_cast<Vector<Stored, kWidth>*>(address) = part;
+    });
+  }
+};
+
+/// Calls `kernel(access, constants, more...)` for this thread's share of a chunk.
+template <class K, int N, class... More>
+OPTIMCORE_KERNEL void sweep(const K& kernel, const Pass<N>& pass, Chunk chunk, More&... more) {
+  const auto run = [&]<class Row, int kWidth, int kDepth>(const Item<N>& item) {
+    using At = Access<Row, N, kWidth, kDepth>;
+    const auto constants = kernel.template constants<typename At::Real>(chunk.item);
+#pragma unroll 1
+    for (int at = threadIdx.x * kWidth; at < chunk.count; at += kThreads * At::kLanes) {
+      kernel(At{item, pass.walks, chunk, at}, constants, more...);
+    }
+  };
+  const Item<N>& listed = pass.items[chunk.item];
+  if (listed.dense && chunk.count % kVector == 0) {
+    // A local copy, so that the compiler knows that stores do not change the pointers.
+    const Item<N> item = listed;
+    with_row(item, [&]<class Row>(Row) {
+      constexpr bool kDouble = sizeof(typename Row::Real) == 8;
+      run.template operator()<Row, kDouble ? kVector / 2 : kVector, K::kDepth>(item);
+    });
+  } else {
+    with_general_row(listed, [&]<class Row>(Row) {
+      run.template operator()<Row, 1, 16 / sizeof(typename Row::Real)>(listed);
+    });
+  }
+}
+
+}  // namespace optimcore::detail::cuda

@@ -1,0 +1,57 @@
+// Reductions in double, always in the same order: no floating-point atomics.
+#pragma once
+
+#include "cuda/lanes.cuh"
+#include "cuda/tuning.h"
+
+namespace optimcore::detail::cuda {
+
+/// One thread's running reduction.
+template <class Reducer>
+struct Accumulator {
+  double total = 0;
+
+  template <class T, int N>
+  OPTIMCORE_KERNEL void add(Lanes<T, N> x) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) total = Reducer::absorb(total, static_cast<double>(x.v[i]));
+  }
+};
+
+/// Combines a value from each thread of a warp. All of them get the same result.
+template <class Reducer>
+OPTIMCORE_KERNEL double warp_fold(double value) {
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2) {
+    value = Reducer::combine(value, __shfl_xor_sync(~0U, value, distance));
+  }
+  return value;
+}
+
+/// Combines a value from each thread of the block. All of them get the same result.
+template <class Reducer>
+OPTIMCORE_KERNEL double block_fold(double value) {
+  __shared__ double per_warp[kThreads / 32];
+  value = warp_fold<Reducer>(value);
+  __syncthreads();  // An earlier fold may still be reading.
+  if (threadIdx.x % 32 == 0) per_warp[threadIdx.x / 32] = value;
+  __syncthreads();
+  double total = per_warp[0];
+#pragma unroll
+  for (int warp = 1; warp < kThreads / 32; ++warp) total = Reducer::combine(total, per_warp[warp]);
+  return total;
+}
+
+/// The block combines `count` values that lie `stride` apart. Other blocks may just have written
+/// them, so they are read past the L1 cache.
+template <class Reducer>
+OPTIMCORE_KERNEL double fold(const double* values, std::uint32_t count, std::size_t stride = 1) {
+  double total = 0;
+#pragma unroll 8
+  for (std::uint32_t i = threadIdx.x; i < count; i += kThreads) {
+    total = Reducer::combine(total, __ldcg(values + i * stride));
+  }
+  return block_fold<Reducer>(total);
+}
+
+}  // namespace optimcore::detail::cuda

@@ -1,0 +1,19 @@
+// CUDA's drivers: what carries a kernel over a pass (kernels/kernel.h). Each is one launch.
+#pragma once
+
+#include "cuda/tuning.h"
+#include "kernels/work.h"
+
+namespace optimcore::detail::cuda {
+
+template <class K>
+void map(const K& kernel, const Pass<K::kOperands>& pass, bool backwards, void* stream);
+
+template <class K>
+void reduce(const K& kernel, const Pass<K::kOperands>& pass, const Sums& sums, void* stream);
+
+/// `totals` may be null, which makes their combination zero.
+template <class D>
+void decide(const D& decision, const double* totals, std::uint32_t item_count, void* stream);
+
+}  // namespace optimcore::detail::cuda

@@ -1,0 +1,23 @@
+// Launch sizes.
+#pragma once
+
+#include <cstdint>
+
+namespace optimcore::detail::cuda {
+
+inline constexpr int kThreads = 256;
+
+/// Elements in one vector access: 16 bytes of float32.
+inline constexpr int kVector = 4;
+
+/// Blocks that must fit one multiprocessor, which caps registers. Rare rows may spill for it.
+inline constexpr int kResidentBlocks = 4;
+
+/// Small blocks that run in order keep memory traffic in a narrow window, which DRAM likes.
+template <class K>
+inline constexpr std::uint32_t kMapChunk = kThreads * kVector * (K::kDepth > 2 ? K::kDepth : 2);
+
+/// A reducing block ends in a fence and an atomic, so it takes more.
+inline constexpr std::uint32_t kReduceChunk = 16384;
+
+}  // namespace optimcore::detail::cuda

@@ -1,0 +1,46 @@
+// How and where an operation runs.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "optimcore/tensor.h"
+
+namespace optimcore {
+
+/// The per-tensor totals of one measuring pass, in the memory of the tensors' device.
+struct Totals {
+  enum class Combine : std::uint8_t { sum, max };
+
+  double* values = nullptr;  ///< `per_tensor` values for each tensor of the call, in its order.
+  std::size_t tensors = 0;
+  std::size_t per_tensor = 1;
+  Combine combine = Combine::sum;  ///< How the totals of a tensor's shards make its own.
+};
+
+/// Every member is optional. On CUDA an operation only enqueues work on `stream`: it does not
+/// wait for the GPU, and it can be captured in a graph.
+struct Context {
+  /// A `cudaStream_t`. Null is the legacy default stream.
+  void* stream = nullptr;
+
+  /// CPU threads. Zero means `get_num_threads()`.
+  int threads = 0;
+
+  /// Supplies scratch memory, aligned to 16 bytes, at most once a call and before anything is
+  /// written. The pointer is dropped once the work is enqueued, so on CUDA the memory must not be
+  /// reused before `stream` gets there. The defaults are `new` and `cudaMallocAsync`.
+  std::function<std::shared_ptr<void>(std::size_t bytes, Device device)> allocate;
+
+  /// Called after each measuring pass, for sharded tensors: replace the totals of each sharded
+  /// tensor by their combination over all shards, in place and, on CUDA, in `stream`'s order.
+  std::function<void(const Totals&)> reduce;
+
+  /// Names entry `index` of a list in error messages. The default gives `grads[3]`.
+  std::function<std::string(std::string_view list, std::size_t index)> name;
+};
+
+}  // namespace optimcore

@@ -1,0 +1,10 @@
+// The whole public API.
+#pragma once
+
+#include "optimcore/context.h"
+#include "optimcore/errors.h"
+#include "optimcore/norms.h"
+#include "optimcore/optimizers.h"
+#include "optimcore/runtime.h"
+#include "optimcore/step.h"
+#include "optimcore/tensor.h"

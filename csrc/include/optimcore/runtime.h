@@ -1,0 +1,28 @@
+// What this build can use on this machine.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace optimcore {
+
+/// Sets the number of CPU threads for calls from any thread. Throws ValueError unless it is
+/// between 1 and 1024.
+void set_num_threads(int count);
+
+/// The number of CPU threads: OpenMP's own until one is set, and always 1 in a forked child.
+int get_num_threads();
+
+/// "baseline", "avx2" or "avx512": the best that the CPU has, or the one that the environment
+/// variable OPTIMCORE_CPU_ISA names. Throws ValueError if that is unknown or unsupported.
+const char* cpu_isa();
+
+struct CudaStatus {
+  std::vector<std::string> devices;  ///< Each GPU's name and compute capability.
+  std::string problem;               ///< Why there is none.
+};
+
+CudaStatus cuda_status();
+bool cuda_available();
+
+}  // namespace optimcore

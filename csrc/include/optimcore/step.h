@@ -1,0 +1,78 @@
+// The optimizer step: unscale, check, clip and update a list of parameters.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "optimcore/context.h"
+#include "optimcore/optimizers.h"
+#include "optimcore/tensor.h"
+
+namespace optimcore {
+
+inline constexpr int kMaxMoments = 3;
+
+/// One tensor of state. It has its parameter's shape, in any layout, and starts as zeros.
+struct Slot {
+  const char* name;
+  DType dtype;
+};
+
+/// The state that one parameter needs, laid out as in `Parameter`.
+struct StateSpec {
+  std::array<std::optional<Slot>, kMaxMoments> moments;
+  std::optional<Slot> master;  ///< What a 16-bit weight lacks of its float32 value.
+};
+
+template <class Options>
+StateSpec state_spec(const Options& options, DType weight);
+
+/// A weight with its gradient and state, all on one device. A step is fastest when they are
+/// dense and share an axis order.
+struct Parameter {
+  Tensor value;
+  std::optional<Tensor> grad;  ///< Never written. Without one, nothing here is read or changed.
+  std::array<std::optional<Tensor>, kMaxMoments> moments;
+  std::optional<Tensor> master;
+  std::int64_t* step = nullptr;  ///< Steps applied to this weight, from 0, on its device.
+  std::size_t group = 0;         ///< Which hyperparameters it takes.
+};
+
+/// What holds for all parameters of a step. Results are written on the parameters' device.
+struct StepOptions {
+  /// Clip by the L2 norm of all gradients, after unscaling.
+  std::optional<double> max_grad_norm;
+  /// Change nothing if that norm is NaN or infinite.
+  bool skip_nonfinite = false;
+  /// Divide the gradients by this.
+  std::optional<Scalar> grad_scale;
+  /// The unscaled norm, if the caller has it; it is then not measured.
+  std::optional<Scalar> grad_norm;
+
+  /// Receives the norm before clipping: 0-d, float32 or float64.
+  std::optional<Tensor> norm_out;
+  /// Receives whether the step was skipped.
+  bool* skipped_out = nullptr;
+  /// Incremented unless the step is skipped.
+  std::int64_t* step_count = nullptr;
+};
+
+/// Takes one step. `Options` is a type from optimizers.h. Results do not depend on the number of
+/// threads. Throws TypeError or ValueError, before any write, for an invalid argument; that
+/// includes a weight or state tensor that is read-only or shares memory with another tensor.
+template <class Options>
+void step(std::span<const Parameter> params, const std::vector<Options>& groups,
+          const StepOptions& options = {}, const Context& context = {});
+
+/// The same, for a single group.
+template <class Options>
+void step(std::span<const Parameter> params, const Options& group, const StepOptions& options = {},
+          const Context& context = {}) {
+  step(params, std::vector<Options>{group}, options, context);
+}
+
+}  // namespace optimcore

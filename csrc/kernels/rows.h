@@ -1,0 +1,50 @@
+// The dtype combinations that get loops of their own. A row fixes the dtypes of an item's first
+// two operands at compile time; rare combinations share a row that reads them at run time.
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/work.h"
+
+namespace optimcore::detail {
+
+template <DType kFirst, DType kSecond = kFirst>
+struct Row {
+  using Real = std::conditional_t<kFirst == DType::float64, double, float>;
+
+  static OPTIMCORE_KERNEL DType dtype(int operand, DType stored) {
+    return operand == 0 ? kFirst : operand == 1 ? kSecond : stored;
+  }
+};
+
+struct MixedRow {
+  using Real = float;
+
+  static OPTIMCORE_KERNEL DType dtype(int /*operand*/, DType stored) { return stored; }
+};
+
+/// Calls `use(row)` with the row for the precision that `item` is computed in.
+template <int N, class Use>
+OPTIMCORE_KERNEL void with_general_row(const Item<N>& item, Use&& use) {
+  if (item.dtype[0] == DType::float64) return use(Row<DType::float64>{});
+  use(MixedRow{});
+}
+
+/// Calls `use(row)` with the most specific row for `item`.
+template <int N, class Use>
+OPTIMCORE_KERNEL void with_row(const Item<N>& item, Use&& use) {
+  using enum DType;
+  const DType first = item.dtype[0];
+  const DType second = item.dtype[N > 1 ? 1 : 0];
+  if (first == float32 && second == float32) return use(Row<float32>{});
+  if (first == bfloat16 && second == bfloat16) return use(Row<bfloat16>{});
+  if (first == float16 && second == float16) return use(Row<float16>{});
+  if constexpr (N > 1) {
+    if (first == float32 && second == bfloat16) return use(Row<float32, bfloat16>{});
+    with_general_row(item, use);
+  } else {
+    use(Row<float64>{});
+  }
+}
+
+}  // namespace optimcore::detail

@@ -1,0 +1,109 @@
+// Single numbers where the data is: reading them, writing them, and scaling lanes by them.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+
+#include "kernels/work.h"
+
+namespace optimcore::detail {
+
+// The functions that rules expect of lanes, for a plain number.
+using std::abs;
+using std::sqrt;
+
+template <class T>
+OPTIMCORE_KERNEL T select(bool condition, T yes, T no) {
+  return condition ? yes : no;
+}
+
+OPTIMCORE_KERNEL double multiply_add(double a, double b, double c) { return ::fma(a, b, c); }
+
+template <class T>
+OPTIMCORE_KERNEL T read_as(const void* address) {
+  T value;
+  ::memcpy(&value, address, sizeof value);
+  return value;
+}
+
+OPTIMCORE_KERNEL double read(const Scalar& scalar) {
+  if (scalar.data == nullptr) return scalar.value;
+  if (scalar.dtype == DType::float64) return read_as<double>(scalar.data);
+  if (scalar.dtype == DType::float32) return read_as<float>(scalar.data);
+  const std::uint32_t bits = read_as<std::uint16_t>(scalar.data);
+  if (scalar.dtype == DType::bfloat16) {
+    const std::uint32_t wide = bits << 16;
+    return read_as<float>(&wide);
+  }
+  const int exponent = static_cast<int>(bits >> 10) & 31;
+  const double fraction = bits & 1023U;
+  const double sign = bits >> 15 != 0 ? -1 : 1;
+  if (exponent == 31) return fraction == 0 ? sign * kInfinity : static_cast<double>(NAN);
+  return sign * (exponent == 0 ? fraction * 0x1p-24 : ::ldexp(1024 + fraction, exponent - 25));
+}
+
+/// An optional place for float32 or float64 results.
+struct Output {
+  char* data = nullptr;
+  std::int64_t stride = 0;
+  bool wide = false;
+
+  OPTIMCORE_KERNEL void write(double value, std::int64_t index = 0) const {
+    if (data == nullptr) return;
+    const auto narrow = static_cast<float>(value);
+    if (wide) {
+      ::memcpy(data + index * stride, &value, sizeof value);
+    } else {
+      ::memcpy(data + index * stride, &narrow, sizeof narrow);
+    }
+  }
+};
+
+/// A multiplier in two parts, because clipping a huge float32 norm takes one below float32's range.
+/// The first part is a power of two, and 1 for any ordinary factor.
+template <class T>
+struct Factor {
+  T coarse;
+  T fine;
+
+  OPTIMCORE_KERNEL void set(double factor) {
+    const double size = abs(factor);
+    const double shift = size != 0 && size < 0x1p-100 ? 0x1p-100 : size > 0x1p100 ? 0x1p100 : 1;
+    coarse = shift;
+    fine = factor / shift;
+  }
+  template <class V>
+  OPTIMCORE_KERNEL V times(V x) const {
+    return x * coarse * fine;
+  }
+};
+
+OPTIMCORE_KERNEL bool is_finite(double x) { return abs(x) <= kLargest; }
+
+/// What brings `norm` within `limit`. A non-finite norm gives 1, so that it does not spread.
+OPTIMCORE_KERNEL double clip_factor(double norm, double limit) {
+  return is_finite(norm) && norm > limit ? limit / norm : 1;
+}
+
+/// Constants for one item, in the precision that it is computed in.
+template <template <class> class Constants>
+union InPrecision {
+  Constants<float> narrow;
+  Constants<double> wide;
+
+  template <class T>
+  OPTIMCORE_KERNEL const Constants<T>& as() const {
+    if constexpr (sizeof(T) == sizeof(float)) {
+      return narrow;
+    } else {
+      return wide;
+    }
+  }
+  template <class Fill>
+  OPTIMCORE_KERNEL void fill(DType dtype, Fill&& fill_in) {
+    if (dtype == DType::float64) return fill_in(wide);
+    fill_in(narrow);
+  }
+};
+
+}  // namespace optimcore::detail

@@ -1,0 +1,124 @@
+// Running kernels on whichever backend holds the data.
+//
+// An operation first declares its tables and scratch, then calls `commit`, which makes one
+// allocation and one upload and sets the declared pointers, and then runs its passes.
+#pragma once
+
+#include <deque>
+#include <utility>
+#include <vector>
+
+#include "cpu/drivers.h"
+#include "cuda/drivers.h"
+#include "ops/backend.h"
+#include "ops/worklist.h"
+
+namespace optimcore::detail {
+
+class Executor : public Backend {
+ public:
+  using Backend::Backend;
+
+  /// `pointer` will lead to `values`, or to the device's copy of them. Both must stay in place.
+  template <class T>
+  void stage(const T*& pointer, const std::vector<T>& values) {
+    declare(&pointer, values.data(), values.size() * sizeof(T));
+  }
+
+  /// `pointer` will lead to `count` uninitialised values.
+  template <class T>
+  void reserve(T*& pointer, std::size_t count) {
+    declare(&pointer, nullptr, count * sizeof(T));
+  }
+
+  /// `pointer` will lead to `count` zeros.
+  void reserve_zeros(std::uint32_t*& pointer, std::size_t count) {
+    declare(&pointer, tables_.emplace_back(count).data(), count * sizeof(std::uint32_t));
+  }
+
+  /// Plans a pass in chunks of a size that suits `map` with kernel K.
+  template <class K, int N>
+  void plan_map(Pass<N>& pass, const Worklist<N>& list) {
+    plan(pass, list, is_cuda() ? cuda::kMapChunk<K> : cpu::kChunkSize);
+  }
+
+  template <class K, int N>
+  void plan_reduce(Pass<N>& pass, Sums& sums, const Worklist<N>& list,
+                   std::uint32_t cuda_chunk = cuda::kReduceChunk) {
+    plan(pass, list, is_cuda() ? cuda_chunk : cpu::kChunkSize);
+    reserve(sums.per_chunk, std::size_t{pass.chunk_count} * K::kSums);
+    reserve(sums.per_item, list.items.size() * K::kSums);
+    if (is_cuda()) reserve_zeros(sums.arrivals, list.items.size());
+  }
+
+  void commit();
+
+  /// A pass that follows another runs backwards, to start on what is still in the cache.
+  template <class K>
+  void map(const K& kernel, const Pass<K::kOperands>& pass) {
+    const bool backwards = std::exchange(warm_, true);
+    if (pass.chunk_count == 0) return;
+    if (on_cuda([&](auto stream) { cuda::map(kernel, pass, backwards, stream); })) return;
+    cpu::map(kernel, pass, {threads(), pass.elements, backwards});
+  }
+
+  /// Leaves each item's totals in `sums.per_item`, after the context's reduce hook.
+  template <class K>
+  void reduce(const K& kernel, const Pass<K::kOperands>& pass, const Sums& sums) {
+    warm_ = true;
+    if (pass.chunk_count == 0) return;
+    if (!on_cuda([&](auto stream) { cuda::reduce(kernel, pass, sums, stream); })) {
+      cpu::reduce(kernel, pass, sums, {threads(), pass.elements});
+    }
+    if (context().reduce) {
+      context().reduce({sums.per_item, pass.item_count, K::kSums, K::Reducer::kCombine});
+    }
+  }
+
+  template <class D>
+  void decide(const D& decision, const double* totals, std::size_t item_count) const {
+    const auto count = static_cast<std::uint32_t>(item_count);
+    if (on_cuda([&](auto stream) { cuda::decide(decision, totals, count, stream); })) return;
+    cpu::decide(decision, totals, count);
+  }
+
+ private:
+  struct Section {
+    void* pointer;       ///< The caller's variable.
+    const void* source;  ///< Null for scratch.
+    std::size_t bytes;
+    std::size_t offset = 0;
+  };
+
+  template <int N>
+  void plan(Pass<N>& pass, const Worklist<N>& list, std::uint32_t chunk_size) {
+    std::vector<std::uint32_t>& first_chunk = tables_.emplace_back();
+    first_chunk.reserve(list.items.size() + 1);
+    std::int64_t chunks = 0;
+    for (const Item<N>& item : list.items) {
+      first_chunk.push_back(static_cast<std::uint32_t>(chunks));
+      chunks += item.count > chunk_size ? (item.count - 1) / chunk_size + 1 : 1;
+      check_chunk_count(chunks);
+    }
+    first_chunk.push_back(static_cast<std::uint32_t>(chunks));
+    pass.elements = list.elements;
+    pass.item_count = static_cast<std::uint32_t>(list.items.size());
+    pass.chunk_count = first_chunk.back();
+    pass.chunk_size = chunk_size;
+    stage(pass.items, list.items);
+    stage(pass.walks, list.walks);
+    stage(pass.first_chunk, first_chunk);
+  }
+
+  static void check_chunk_count(std::int64_t chunks);
+  void declare(void* pointer, const void* source, std::size_t bytes) {
+    sections_.push_back({pointer, source, bytes});
+  }
+
+  std::vector<Section> sections_;
+  std::deque<std::vector<std::uint32_t>> tables_;
+  std::shared_ptr<void> memory_;
+  bool warm_ = false;
+};
+
+}  // namespace optimcore::detail

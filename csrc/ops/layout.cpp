@@ -1,0 +1,50 @@
+#include "ops/layout.h"
+
+namespace optimcore {
+
+Tensor view(void* data, DType dtype, const Dims& shape, Device device) {
+  Tensor tensor{data, dtype, device, true, shape, shape};
+  std::int64_t stride = size_of(dtype);
+  for (std::size_t axis = shape.size(); axis-- > 0;) {
+    tensor.strides[axis] = stride;
+    stride *= shape[axis];
+  }
+  return tensor;
+}
+
+Tensor view(const void* data, DType dtype, const Dims& shape, Device device) {
+  Tensor tensor = view(const_cast<void*>(data), dtype, shape, device);
+  tensor.writable = false;
+  return tensor;
+}
+
+namespace detail {
+
+void AxisOrder::append_walk(const Tensor& tensor, std::vector<std::int64_t>& walks) const {
+  const std::size_t rank = walks.size();
+  walks.push_back(0);
+  for (int k = 0; k < size_; ++k) {
+    const std::int64_t length = tensor.shape[axes_[k]];
+    const std::int64_t stride = tensor.strides[axes_[k]];
+    if (k > 0 && walks.end()[-2] * walks.back() == stride) {
+      walks.end()[-2] *= length;
+    } else {
+      walks.insert(walks.end(), {length, stride});
+      ++walks[rank];
+    }
+  }
+}
+
+Tensor dense_like(const Tensor& like, DType dtype) {
+  Tensor tensor = view(static_cast<void*>(nullptr), dtype, like.shape, like.device);
+  const AxisOrder order(like);
+  std::int64_t stride = size_of(dtype);
+  for (int k = 0; k < order.size(); ++k) {
+    tensor.strides[order[k]] = stride;
+    stride *= like.shape[order[k]];
+  }
+  return tensor;
+}
+
+}  // namespace detail
+}  // namespace optimcore

@@ -1,0 +1,53 @@
+// The order of a tensor's axes in memory.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <cstdlib>
+#include <vector>
+
+#include "optimcore/tensor.h"
+
+namespace optimcore::detail {
+
+/// The axes longer than 1, innermost first. The strides of the others mean nothing.
+class AxisOrder {
+ public:
+  explicit AxisOrder(const Tensor& tensor) {
+    if (tensor.size() == 0) return;
+    const std::int64_t* strides = tensor.strides.begin();
+    for (int axis = static_cast<int>(tensor.shape.size()) - 1; axis >= 0; --axis) {
+      if (tensor.shape[axis] == 1) continue;
+      int place = size_++;
+      for (; place > 0 && std::abs(strides[axes_[place - 1]]) > std::abs(strides[axis]); --place) {
+        axes_[place] = axes_[place - 1];
+      }
+      axes_[place] = axis;
+    }
+  }
+
+  int size() const { return size_; }
+  int operator[](int k) const { return axes_[k]; }
+
+  /// Whether `tensor`'s elements follow each other without a gap when walked in this order.
+  bool is_contiguous(const Tensor& tensor) const {
+    std::int64_t expected = size_of(tensor.dtype);
+    for (int k = 0; k < size_; ++k) {
+      if (tensor.strides[axes_[k]] != expected) return false;
+      expected *= tensor.shape[axes_[k]];
+    }
+    return true;
+  }
+
+  /// Appends how to walk `tensor` in this order, as `Pass::walks` has it.
+  void append_walk(const Tensor& tensor, std::vector<std::int64_t>& walks) const;
+
+ private:
+  int size_ = 0;
+  std::array<int, 64> axes_;  // More would make more than 2^63 elements.
+};
+
+/// A view without memory yet: `like`'s shape, contiguous in `like`'s axis order.
+Tensor dense_like(const Tensor& like, DType dtype);
+
+}  // namespace optimcore::detail

@@ -1,0 +1,43 @@
+// Checking a rule's hyperparameters.
+#pragma once
+
+#include "ops/check.h"
+
+namespace optimcore::detail {
+
+/// How messages name a hyperparameter of group `group`, which is `Name::kWhole` for a lone one.
+inline Name option_name(std::size_t group, const char* field) {
+  return group == Name::kWhole ? Name{field} : Name{"groups", group, field};
+}
+
+struct FieldCheck {
+  const Checker& check;
+  std::size_t group;
+
+  void operator()(const char* field, double value, Range range) const {
+    check.number(option_name(group, field), value, range);
+  }
+  void operator()(const char* field, const std::array<double, 2>& pair, Range range) const {
+    for (const double value : pair) (*this)(field, value, range);
+  }
+  void operator()(const char* field, Scalar& scalar, Range range) const {
+    scalar = check.scalar(option_name(group, field), scalar, range);
+  }
+  void operator()(const char* /*field*/, bool /*flag*/) const {}
+};
+
+/// Returns the options as kernels take them: checked, and with no pointer into host memory.
+template <class Rule>
+typename Rule::Options checked(const Checker& check, typename Rule::Options options,
+                               std::size_t group) {
+  Rule::fields(options, FieldCheck{check, group});
+  if constexpr (requires { Rule::conflict(options); }) {
+    if (const char* conflict = Rule::conflict(options)) {
+      check.fail(group == Name::kWhole ? Name{"the hyperparameters"} : Name{"groups", group},
+                 std::string("cannot be used: ") + conflict);
+    }
+  }
+  return options;
+}
+
+}  // namespace optimcore::detail

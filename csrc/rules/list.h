@@ -1,0 +1,25 @@
+// Every rule. The backends, the C++ API and the bindings are instantiated from this list.
+#pragma once
+
+#include "rules/adam.h"
+#include "rules/sgd.h"
+
+#define OPTIMCORE_RULES(X) \
+  X(Adam)                  \
+  X(AdamW)                 \
+  X(SGD)
+
+namespace optimcore::detail {
+
+template <class Options>
+struct RuleFor;
+
+#define OPTIMCORE_DEFINE_RULE_FOR(Rule) \
+  template <>                           \
+  struct RuleFor<Rule::Options> {       \
+    using type = Rule;                  \
+  };
+OPTIMCORE_RULES(OPTIMCORE_DEFINE_RULE_FOR)
+#undef OPTIMCORE_DEFINE_RULE_FOR
+
+}  // namespace optimcore::detail

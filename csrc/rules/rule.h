@@ -1,0 +1,89 @@
+// What a rule is made of. A rule is a struct with:
+//
+//   Options, name        its public hyperparameters, and its name in messages and checkpoints
+//   fields(o, field)     each hyperparameter's name and valid range
+//   conflict(o)          why a combination of them is invalid, or null (optional)
+//   moments(o)           the name of each state tensor that these options need, else null
+//   Coefficients<T>      what the formula needs, in the precision T that it runs in
+//   prepare(c, o, lr, t) fills them in for one tensor's step t (from 1), computing in double
+//   update(p, g, s, c)   the formula, on lanes V of weights, gradients and moments
+//
+// V has the arithmetic and comparison operators, sqrt, abs and select(mask, yes, no).
+#pragma once
+
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+
+#include "optimcore/step.h"
+
+// Marks code that runs where the data is. On the CPU it must be inlined: a copy compiled for one
+// instruction set could otherwise be linked into callers that run on another.
+#ifdef __CUDACC__
+#define OPTIMCORE_KERNEL __device__ __forceinline__
+#else
+#define OPTIMCORE_KERNEL __attribute__((always_inline)) inline
+#endif
+
+namespace optimcore::detail {
+
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
+inline constexpr double kLargest = std::numeric_limits<double>::max();
+
+/// A closed interval, and how to say so after "must be".
+struct Range {
+  double low;
+  double high;
+  const char* text;
+};
+
+inline constexpr Range kNonNegative{0, kLargest, "finite and at least 0"};
+inline constexpr Range kPositive{std::numeric_limits<double>::min(), kLargest,
+                                 "finite and above 0"};
+inline constexpr Range kLimit{0, kInfinity, "at least 0"};
+inline constexpr Range kFraction{0, 1, "between 0 and 1"};
+inline constexpr Range kBelowOne{0, 1 - 0x1p-53, "at least 0 and below 1"};
+
+template <class V>
+using Moments = std::array<V, kMaxMoments>;
+using MomentNames = Moments<const char*>;
+
+/// The larger value, or NaN if either is.
+template <class V>
+OPTIMCORE_KERNEL V maximum(V a, V b) {
+  return select(a != a, a, select(a > b, a, b));  // NOLINT(misc-redundant-expression)
+}
+
+/// `x + decay * p`; without decay, `x` whatever `p` holds.
+template <class V, class T>
+OPTIMCORE_KERNEL V add_decay(V x, V p, T decay) {
+  return decay != 0 ? x + decay * p : x;
+}
+
+/// The running average `beta * average + (1 - beta) * sample`.
+template <class T>
+struct Average {
+  T keep;
+  T take;
+
+  OPTIMCORE_KERNEL void set(double beta) {
+    keep = beta;
+    take = 1 - beta;
+  }
+  template <class V>
+  OPTIMCORE_KERNEL V of(V average, V sample) const {
+    return keep * average + take * sample;
+  }
+  template <class V>
+  OPTIMCORE_KERNEL V of_square(V average, V sample) const {
+    return keep * average + take * sample * sample;
+  }
+};
+
+/// What undoes a running average's bias towards its zero start, after `t` samples.
+OPTIMCORE_KERNEL double bias_correction(double beta, std::int64_t t) {
+  return 1 / (1 - ::pow(beta, static_cast<double>(t)));
+}
+
+}  // namespace optimcore::detail

@@ -1,0 +1,19 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_executable(optimcore_tests ${sources})
+target_link_libraries(optimcore_tests PRIVATE optimcore::optimcore)
+target_compile_definitions(optimcore_tests PRIVATE OPTIMCORE_WITH_CUDA=${OPTIMCORE_WITH_CUDA})
+if(OPTIMCORE_WITH_CUDA)
+  target_link_libraries(optimcore_tests PRIVATE CUDA::cudart_static)
+endif()
+
+foreach(isa baseline avx2 avx512)
+  add_test(NAME cpu_${isa} COMMAND optimcore_tests cpu)
+  set_tests_properties(cpu_${isa} PROPERTIES ENVIRONMENT OPTIMCORE_CPU_ISA=${isa} SKIP_RETURN_CODE 77)
+  if(TARGET optimcore_${isa})
+    add_test(NAME symbols_${isa}
+             COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} "-DOBJECTS=$<TARGET_OBJECTS:optimcore_${isa}>"
+                     -P ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.cmake)
+  endif()
+endforeach()
+add_test(NAME cuda COMMAND optimcore_tests cuda)
+set_tests_properties(cuda PROPERTIES SKIP_RETURN_CODE 77)
