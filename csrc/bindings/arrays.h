@@ -1,0 +1,36 @@
+// Reading Python arrays as tensors, without copying.
+#pragma once
+
+#include <pybind11/numpy.h>
+
+#include "bindings/dlpack.h"
+
+namespace optimcore::bindings {
+
+/// How to read the arrays of one Python type. optimcore/_libraries.py decides, once a type.
+struct ArrayKind {
+  py::object library;        ///< Null if the type is not an array.
+  py::object unwrap;         ///< If set, turns the object into the array to read.
+  std::string refusal;       ///< If set, why the type cannot be read.
+  std::string immutable;     ///< If set, why it cannot be written to.
+  bool first_class = false;  ///< Whether we know its allocator and its current stream.
+  bool is_numpy = false;
+  bool is_torch = false;
+  const DLPackExchangeAPI* exchange = nullptr;
+};
+
+const ArrayKind& kind_of(py::handle object);
+
+/// Fills `out`. What must be held, beside `array`, for the view to stay valid is returned.
+py::object read_array(py::handle array, const ArrayKind& kind, Tensor& out, const Checker& check,
+                      Name name);
+
+/// Turns the pending Python exception, if it is an ordinary one, into a refusal of `name`.
+[[noreturn]] void refuse(py::error_already_set& error, const Checker& check, Name name);
+
+/// A string that Python looks attributes up by quickly. It is never freed.
+py::handle interned(const char* text);
+
+py::object call_method(py::handle object, py::handle method);
+
+}  // namespace optimcore::bindings

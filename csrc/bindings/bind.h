@@ -1,0 +1,11 @@
+// The parts of the extension module.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace optimcore::bindings {
+
+void bind_optimizer(pybind11::module_& module);
+void bind_norms(pybind11::module_& module);
+
+}  // namespace optimcore::bindings

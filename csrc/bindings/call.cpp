@@ -1,0 +1,150 @@
+#include "bindings/call.h"
+
+#include <algorithm>
+
+#include "ops/backend.h"
+
+namespace optimcore::bindings {
+namespace {
+
+py::tuple to_tuple(const Dims& dims) {
+  py::tuple tuple(dims.size());
+  for (std::size_t axis = 0; axis < dims.size(); ++axis) tuple[axis] = dims[axis];
+  return tuple;
+}
+
+}  // namespace
+
+Call::Call(const char* operation, const Tree* tree) : check_(operation, context_) {
+  context_.name = [tree](std::string_view list, std::size_t index) {
+    const py::gil_scoped_acquire gil;
+    const bool in_tree = tree != nullptr && list != "groups";
+    return std::string(list) + (in_tree ? tree->path(index) : "[" + std::to_string(index) + "]");
+  };
+  context_.allocate = [this](std::size_t bytes, Device /*device*/) {
+    const py::gil_scoped_acquire gil;
+    const auto words = static_cast<std::int64_t>(detail::round_up(bytes, 8) / 8);
+    const Result scratch = empty(DType::int64, {words});
+    const auto* owner = new py::object(scratch.array);
+    return std::shared_ptr<void>(scratch.tensor.data, [owner](void* /*data*/) {
+      const py::gil_scoped_acquire gil_again;
+      delete owner;
+    });
+  };
+}
+
+/// Replaces `array` by the plain array behind it, and returns that one's kind.
+const ArrayKind& Call::resolve(py::handle& array, Use use, Name name) {
+  const ArrayKind& kind = kind_of(array);
+  if (!kind.library) {
+    check_.fail<TypeError>(name,
+                           "must be a numpy array or a DLPack tensor, got " + type_name(array));
+  }
+  if (!kind.refusal.empty()) check_.fail<TypeError>(name, kind.refusal);
+  if (use == Use::write) {
+    if (!kind.immutable.empty()) check_.fail(name, "cannot be written to: " + kind.immutable);
+    if (kind.is_torch) {
+      written_torch_.append(array);
+      torch_ = &kind;
+    }
+  }
+  if (kind.unwrap) {
+    const auto [inner, is_shard] = kind.unwrap(array).cast<std::pair<py::object, bool>>();
+    if (is_shard) shard_ = name;
+    array = held_.emplace_back(inner);
+    return resolve(array, use, name);
+  }
+  // DLPack drops torch's lazy negation.
+  static const py::handle kIsNeg = interned("is_neg");
+  if (kind.is_torch && use != Use::measure && call_method(array, kIsNeg).ptr() == Py_True) {
+    if (use == Use::write) check_.fail(name, "cannot be written to: it is a lazily negated view");
+    array = held_.emplace_back(array.attr("resolve_neg")());
+    return kind_of(array);
+  }
+  return kind;
+}
+
+void Call::read(py::handle array, Use use, Name name, Tensor& out) {
+  try {
+    const ArrayKind& kind = resolve(array, use, name);
+    if (py::object capsule = read_array(array, kind, out, check_, name)) {
+      held_.push_back(std::move(capsule));
+    }
+    if (libraries_.empty()) device_ = out.device;
+    const auto same = [&](const ArrayKind* other) { return other->library.is(kind.library); };
+    if (out.device == device_ && std::ranges::none_of(libraries_, same))
+      libraries_.push_back(&kind);
+  } catch (py::error_already_set& error) {
+    refuse(error, check_, name);
+  }
+}
+
+void Call::require_whole(const char* advice) const {
+  if (!shard_) return;
+  check_.fail(*shard_, std::string("is a shard of a DTensor, so a norm taken here would miss the "
+                                   "other ranks' parts: ") +
+                           advice);
+}
+
+Result Call::empty(DType dtype, const Dims& shape) {
+  return empty(view(static_cast<void*>(nullptr), dtype, shape));
+}
+
+Result Call::empty(Tensor layout) {
+  if (libraries_.empty()) libraries_.push_back(&kind_of(py::array()));
+  const ArrayKind& leader = *libraries_[0];
+  layout.device = device_;
+  if (!leader.first_class) {
+    const std::size_t bytes = std::max<std::int64_t>(layout.size(), 1) * size_of(layout.dtype);
+    Buffer buffer{detail::Backend(device_, context_).allocate_lasting(bytes), std::move(layout)};
+    buffer.tensor.data = buffer.memory.get();
+    return {py::cast(buffer), buffer.tensor};
+  }
+  static const py::handle kEmpty = interned("empty");
+  Result result{leader.library.attr(kEmpty)(to_tuple(layout.shape), to_tuple(layout.strides),
+                                            static_cast<int>(layout.dtype), device_.index()),
+                {}};
+  read_array(result.array, kind_of(result.array), result.tensor, check_, {"a new array"});
+  return result;
+}
+
+void* Call::stream_of(const ArrayKind& kind) const {
+  void* stream = nullptr;
+  if (kind.exchange == nullptr) {
+    return PyLong_AsVoidPtr(kind.library.attr("stream")(device_.index()).ptr());
+  }
+  if (kind.exchange->current_work_stream(kDLCUDA, device_.index(), &stream) != 0) {
+    throw py::error_already_set();
+  }
+  return stream;
+}
+
+void Call::run(const std::function<void(const Context&)>& work) {
+  // A library whose stream is not ours, or is unknown, could touch its arrays at any time. So its
+  // work is finished before ours starts, and ours before the call returns.
+  std::vector<Context> others;
+  bool finish = false;
+  if (device_.is_cuda()) {
+    for (const ArrayKind* kind : libraries_) {
+      void* stream = stream_of(*kind);
+      if (kind == libraries_[0]) context_.stream = stream;
+      if (stream != context_.stream) others.emplace_back().stream = stream;
+      finish = finish || !kind->first_class || !others.empty();
+    }
+  }
+  {
+    const py::gil_scoped_release no_gil;
+    for (const Context& other : others) detail::Backend(device_, other).synchronize();
+    work(context_);
+    if (finish) detail::Backend(device_, context_).synchronize();
+  }
+  static const py::handle kWritten = interned("written");
+  if (torch_ != nullptr) torch_->library.attr(kWritten)(written_torch_);
+}
+
+py::object Call::deliver(const Result& result) const {
+  const ArrayKind& leader = *libraries_[0];
+  return leader.first_class ? result.array : leader.library.attr("adopt")(result.array);
+}
+
+}  // namespace optimcore::bindings

@@ -1,0 +1,68 @@
+// One call from Python: the arrays it borrows, the library that it answers in, and its stream.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "bindings/arrays.h"
+#include "bindings/tree.h"
+
+namespace optimcore::bindings {
+
+enum class Use : std::uint8_t {
+  read,
+  measure,  ///< Only magnitudes matter.
+  write,
+};
+
+/// A new array, and the view to fill it through.
+struct Result {
+  py::object array;
+  Tensor tensor;
+};
+
+/// The first array read decides the device, the stream and the library of the results.
+class Call {
+ public:
+  /// `tree` gives the paths by which errors name list entries.
+  Call(const char* operation, const Tree* tree);
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+
+  Checker& check() { return check_; }
+  Device device() const { return device_; }
+
+  /// The view is valid while the call lives and the caller holds `array`.
+  void read(py::handle array, Use use, Name name, Tensor& out);
+  py::handle hold(py::handle object) {
+    return held_.emplace_back(py::reinterpret_borrow<py::object>(object));
+  }
+  /// For a call that only checks that it could write.
+  void forget_writes() { torch_ = nullptr; }
+  /// Refuses to take a norm if part of a tensor that was read is on another rank.
+  void require_whole(const char* advice) const;
+
+  /// Uninitialised, with the shape, dtype and strides of `layout`.
+  Result empty(Tensor layout);
+  Result empty(DType dtype, const Dims& shape = {});
+
+  /// Calls `work` without the GIL, in order with the other work on the arrays.
+  void run(const std::function<void(const Context&)>& work);
+  /// A result that `run` has filled, as its library's own kind of array.
+  py::object deliver(const Result& result) const;
+
+ private:
+  const ArrayKind& resolve(py::handle& array, Use use, Name name);
+  void* stream_of(const ArrayKind& kind) const;
+
+  Context context_;
+  Checker check_;
+  Device device_;
+  std::vector<const ArrayKind*> libraries_;  ///< One kind for each. The first leads.
+  std::vector<py::object> held_;
+  py::list written_torch_;
+  const ArrayKind* torch_ = nullptr;
+  std::optional<Name> shard_;
+};
+
+}  // namespace optimcore::bindings

@@ -1,0 +1,224 @@
+// The engine behind the Python optimizers. Their lock makes sure that one thread at a time is here.
+#include <pybind11/stl.h>
+
+#include "bindings/bind.h"
+#include "bindings/rule_binding.h"
+#include "bindings/state.h"
+#include "bindings/values.h"
+#include "ops/backend.h"
+#include "ops/overlap.h"
+#include "ops/step_plan.h"
+
+namespace optimcore::bindings {
+namespace {
+
+class Engine {
+ public:
+  explicit Engine(const std::string& rule)
+      : rule_(RuleBinding::named(rule)), grads_label_(rule + ": grads") {}
+
+  /// Takes on `tree`, whose leaves start with the present ones, and gives the new leaves state.
+  /// `groups` starts with the present groups; `membership` is for the new leaves.
+  void extend(std::shared_ptr<Tree> tree, const std::vector<std::size_t>& membership,
+              const py::dict& defaults, const py::list& groups) {
+    Call call(rule_->name(), tree.get());
+    const Leaves& leaves = tree->leaves();
+    if (leaves.empty()) call.check().fail({"params"}, "must hold at least one array");
+    const std::size_t first = params_.size();
+    std::vector<Parameter> params = params_;
+    params.resize(leaves.size());
+    detail::Footprint footprint(call.check(), leaves.size());
+    for (std::size_t i = 0; i < leaves.size(); ++i) {
+      call.read(leaves[i], Use::write, {"params", i}, params[i].value);
+      call.check().floating({"params", i}, params[i].value);
+      footprint.write({"params", i}, params[i].value);
+    }
+    footprint.check_disjoint();
+    check_device(call);
+    call.forget_writes();
+
+    std::vector<detail::MomentNames> moments = moments_;
+    for (std::size_t g = moments.size(); g < groups.size(); ++g) {
+      moments.push_back(
+          rule_->check(call, defaults, groups[g], groups.size() > 1 ? g : Name::kWhole));
+    }
+    std::vector<StateSpec> specs;
+    std::vector<DType> dtypes = dtypes_;
+    for (std::size_t i = first; i < params.size(); ++i) {
+      params[i].group = membership.at(i - first);
+      specs.push_back(detail::state_spec_for(moments.at(params[i].group), params[i].value.dtype));
+      dtypes.push_back(params[i].value.dtype);
+    }
+    state_.extend(call, std::span(params).subspan(first), specs, first);
+    params_ = std::move(params);
+    moments_ = std::move(moments);
+    dtypes_ = std::move(dtypes);
+    tree_ = std::move(tree);
+    device_ = call.device();
+  }
+
+  /// Refuses hyperparameters that are invalid, or need state that group `group` does not have.
+  void check_group(const py::dict& defaults, const py::list& overrides, std::size_t group) const {
+    Call call(rule_->name(), tree_.get());
+    anchor(call);
+    const auto needed =
+        rule_->check(call, defaults, overrides, moments_.size() > 1 ? group : Name::kWhole);
+    for (int k = 0; k < kMaxMoments; ++k) {
+      if (needed[k] == nullptr || moments_.at(group)[k] != nullptr) continue;
+      call.check().fail({"that value"}, std::string("needs the state '") + needed[k] +
+                                            "', which was not created: make a new optimizer");
+    }
+  }
+
+  /// Reads and checks the options that hold for all groups.
+  StepOptions shared_options(const py::object& max_grad_norm, const py::object& skip) const {
+    const Context context;
+    const Checker check(rule_->name(), context);
+    StepOptions options;
+    if (!max_grad_norm.is_none()) {
+      options.max_grad_norm = read_number(check, max_grad_norm, {"max_grad_norm"});
+      check.number({"max_grad_norm"}, *options.max_grad_norm, detail::kLimit);
+    }
+    options.skip_nonfinite = read_flag(check, skip, {"skip_nonfinite"});
+    return options;
+  }
+
+  py::tuple step(const py::object& grads, const py::dict& defaults, const py::list& groups,
+                 const py::object& max_grad_norm, const py::object& skip_nonfinite,
+                 const py::object& grad_scale, const py::object& grad_norm) {
+    Call call(rule_->name(), tree_.get());
+    const Leaves leaves = tree_->match(grads, grads_label_);
+    const DType norm_dtype = read_tensors(call, leaves);
+
+    StepOptions options = shared_options(max_grad_norm, skip_nonfinite);
+    if (!grad_scale.is_none()) options.grad_scale = read_scalar(call, grad_scale, {"grad_scale"});
+    if (!grad_norm.is_none()) options.grad_norm = read_scalar(call, grad_norm, {"grad_norm"});
+    std::optional<Result> norm;
+    if (options.max_grad_norm || options.skip_nonfinite) {
+      if (!options.grad_norm) call.require_whole("pass the whole norm as grad_norm");
+      options.norm_out = norm.emplace(call.empty(norm_dtype)).tensor;
+    }
+    const Result skipped = call.empty(DType::boolean);
+    options.skipped_out = static_cast<bool*>(skipped.tensor.data);
+    options.step_count = state_.step_count();
+    rule_->step(call, params_, defaults, groups, options);
+    return py::make_tuple(norm ? call.deliver(*norm) : py::none(), call.deliver(skipped));
+  }
+
+  py::object step_count() const {
+    Call call(rule_->name(), tree_.get());
+    anchor(call);
+    const Result count = call.empty(DType::int64);
+    call.run([&](const Context& context) {
+      detail::Backend(device_, context)
+          .copy(count.tensor.data, state_.step_count(), sizeof(std::int64_t));
+    });
+    return call.deliver(count);
+  }
+
+  void reset() const {
+    Call call(rule_->name(), tree_.get());
+    anchor(call);
+    state_.clear(call);
+  }
+
+  std::vector<std::string> state_names() const {
+    std::vector<std::string> names;
+    for (const State::Entry& entry : state_.entries()) {
+      const bool own = entry.param == Name::kWhole;
+      names.push_back(own ? entry.name : "params" + tree_->path(entry.param) + "." + entry.name);
+    }
+    return names;
+  }
+
+  py::list blank_copies() const { return state_.blank_copies(); }
+
+  void transfer(const py::list& copies, bool to_host) const {
+    Call call(rule_->name(), tree_.get());
+    anchor(call);
+    state_.transfer(call, copies, to_host);
+  }
+
+ private:
+  /// Pointers are read afresh at every step: a tensor's memory can be swapped under it.
+  DType read_tensors(Call& call, const Leaves& grads) {
+    DType norm_dtype = DType::float32;
+    for (std::size_t i = 0; i < params_.size(); ++i) {
+      Parameter& param = params_[i];
+      const bool steps = !grads[i].is_none();
+      if (steps || i == 0) {
+        call.read(tree_->leaves()[i], steps ? Use::write : Use::measure, {"params", i},
+                  param.value);
+      }
+      if (!steps) {
+        param.grad.reset();
+        continue;
+      }
+      if (param.value.dtype != dtypes_[i]) {
+        call.check().fail<TypeError>({"params", i}, "must still be " + detail::to_text(dtypes_[i]) +
+                                                        ", got " +
+                                                        detail::to_text(param.value.dtype));
+      }
+      call.read(grads[i], Use::read, {"grads", i}, param.grad ? *param.grad : param.grad.emplace());
+      if (param.value.dtype == DType::float64) norm_dtype = DType::float64;
+    }
+    check_device(call);
+    return norm_dtype;
+  }
+
+  /// Puts a call that reads no other array in the parameters' library, device and stream.
+  void anchor(Call& call) const {
+    Tensor first;
+    call.read(tree_->leaves()[0], Use::measure, {"params", 0}, first);
+    call.check().valid({"params", 0}, first);
+    check_device(call);
+  }
+
+  void check_device(Call& call) const {
+    if (!tree_ || call.device() == device_) return;
+    call.check().fail({"params", 0}, "must be on " + detail::to_text(device_) +
+                                         " with its state, got " + detail::to_text(call.device()));
+  }
+
+  std::unique_ptr<RuleBinding> rule_;
+  std::string grads_label_;
+  std::shared_ptr<Tree> tree_;
+  Device device_;
+  std::vector<Parameter> params_;
+  std::vector<DType> dtypes_;                 ///< What each parameter's state was made for.
+  std::vector<detail::MomentNames> moments_;  ///< What each group was given.
+  State state_;
+};
+
+}  // namespace
+
+void bind_optimizer(py::module_& module) {
+  py::class_<Tree, std::shared_ptr<Tree>>(module, "Tree")
+      .def(py::init<py::handle, std::string, py::handle>())
+      .def("leaves", &Tree::leaves)
+      .def("unwrapped", [](const Tree& tree) { return tree.rebuild(tree.leaves()); })
+      .def("wrapped", [](const Tree& tree) {
+        py::list found;
+        for (const auto& [wrapper, begin, end] : tree.wrapped()) {
+          found.append(py::make_tuple(wrapper, begin, end));
+        }
+        return found;
+      });
+
+  py::class_<Engine>(module, "Engine")
+      .def(py::init<const std::string&>())
+      .def("extend", &Engine::extend)
+      .def("check_group", &Engine::check_group)
+      .def("check_shared",
+           [](const Engine& engine, const py::object& max_grad_norm, const py::object& skip) {
+             engine.shared_options(max_grad_norm, skip);
+           })
+      .def("step", &Engine::step)
+      .def("step_count", &Engine::step_count)
+      .def("reset", &Engine::reset)
+      .def("state_names", &Engine::state_names)
+      .def("blank_copies", &Engine::blank_copies)
+      .def("transfer", &Engine::transfer);
+}
+
+}  // namespace optimcore::bindings

@@ -1,0 +1,39 @@
+// The state of a Python optimizer: a few large blocks, from the parameters' own library.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "bindings/call.h"
+#include "optimcore/step.h"
+
+namespace optimcore::bindings {
+
+class State {
+ public:
+  /// One tensor of state, dense in some axis order.
+  struct Entry {
+    std::size_t param;  ///< `Name::kWhole` for the optimizer's own count.
+    const char* name;
+    Tensor tensor;
+  };
+
+  /// Gives zeroed state to `params`, which are the optimizer's from position `first` on.
+  void extend(Call& call, std::span<Parameter> params, std::span<const StateSpec> specs,
+              std::size_t first);
+  void clear(Call& call) const;
+
+  const std::vector<Entry>& entries() const { return entries_; }
+  std::int64_t* step_count() const { return static_cast<std::int64_t*>(entries_[0].tensor.data); }
+
+  /// An uninitialised numpy array for each entry, in its layout.
+  py::list blank_copies() const;
+  /// Copies between the entries and such arrays, and waits for that to finish.
+  void transfer(Call& call, const py::list& copies, bool to_host) const;
+
+ private:
+  std::vector<Result> blocks_;
+  std::vector<Entry> entries_;
+};
+
+}  // namespace optimcore::bindings

@@ -1,0 +1,69 @@
+// Nests of lists, tuples and dicts.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <string>
+#include <vector>
+
+namespace optimcore::bindings {
+
+namespace py = pybind11;
+
+using Leaves = std::vector<py::object>;
+
+std::string type_name(py::handle object);
+
+/// The structure of a tree, and its leaves in order. Anything but a container is a leaf.
+class Tree {
+ public:
+  /// A wrapper that was found in the tree, and the leaves under it.
+  struct Wrapped {
+    py::object wrapper;
+    std::size_t begin, end;
+  };
+
+  /// `label` starts error messages. An instance of `wrapper` stands for its `params`.
+  Tree(py::handle root, std::string label, py::handle wrapper = {});
+
+  const Leaves& leaves() const { return leaves_; }
+  /// Outer wrappers come before the ones that they hold.
+  const std::vector<Wrapped>& wrapped() const { return wrapped_; }
+
+  /// The leaves of a tree of the same structure, in this one's order. Dicts pair by key, lists
+  /// with tuples, and a None stands for all the leaves under it.
+  Leaves match(py::handle other, const std::string& label) const;
+
+  /// A tree of this structure with other leaves.
+  py::object rebuild(const Leaves& leaves) const;
+
+  /// The way to a leaf, such as `['encoder'][0]`.
+  std::string path(std::size_t leaf) const;
+
+ private:
+  static constexpr std::size_t kNoParent = ~std::size_t{0};
+
+  struct Node {
+    std::size_t parent;
+    std::size_t position;  ///< Among its parent's children.
+    std::size_t children = 0;
+    std::size_t end = 0;       ///< The first node that is not under this one.
+    std::size_t leaf_end = 0;  ///< The first such leaf.
+    py::object type;           ///< Null for a leaf.
+    py::object keys;           ///< A list, for a dict.
+  };
+
+  void flatten(py::handle object, std::size_t parent, std::size_t position, int depth);
+  void match(std::size_t node, py::object other, const std::string& label, Leaves& out) const;
+  py::object rebuild(std::size_t node, const Leaves& leaves) const;
+  std::string node_path(std::size_t node) const;
+
+  std::string label_;
+  py::handle wrapper_;
+  std::vector<Node> nodes_;
+  std::vector<std::size_t> leaf_nodes_;
+  Leaves leaves_;
+  std::vector<Wrapped> wrapped_;
+};
+
+}  // namespace optimcore::bindings

@@ -1,0 +1,19 @@
+// Reading hyperparameters: numbers, 0-d arrays, pairs and flags. The core checks their ranges.
+#pragma once
+
+#include <array>
+
+#include "bindings/call.h"
+
+namespace optimcore::bindings {
+
+/// Reads the value now, waiting for the GPU if it is there.
+double read_number(const Checker& check, py::handle value, Name name);
+
+/// Leaves a floating-point value that is on the GPU there. The caller must hold `value`.
+Scalar read_scalar(Call& call, py::handle value, Name name);
+
+std::array<double, 2> read_pair(const Checker& check, py::handle value, Name name);
+bool read_flag(const Checker& check, py::handle value, Name name);
+
+}  // namespace optimcore::bindings

@@ -1,0 +1,179 @@
+"""What the extension needs to know about each array library. None of them is imported first here.
+
+A library has `export(array)`, which gives a DLPack capsule, and `stream(device)`. One whose
+allocator we know has `empty`; any other gets our own memory through `adopt`.
+"""
+
+import contextlib
+import functools
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ._types import Array
+
+#: In the order of the core's dtypes.
+_DTYPES = ("float64", "float32", "float16", "bfloat16", "int16", "int64", "bool")
+_DLPACK_VERSION = (1, 3)
+_DLPACK_CUDA_DEVICES = (2, 13)
+_DLPACK_LEGACY_STREAM = 1
+_DLPACK_NO_ORDERING = -1
+
+Dims = tuple[int, ...]
+
+
+class Numpy:
+    name = "numpy"
+
+    def empty(self, shape: Dims, strides: Dims, dtype: int, device: int) -> Array:
+        if len(shape) <= 1:
+            return np.empty(shape, _DTYPES[dtype])
+        return np.ndarray(shape, _DTYPES[dtype], strides=strides)
+
+
+class Torch:
+    name = "torch"
+
+    def __init__(self) -> None:
+        self._torch = torch = sys.modules["torch"]
+        self._dtypes = [getattr(torch, name) for name in _DTYPES]
+        self._device = functools.cache(lambda i: torch.device("cpu" if i < 0 else f"cuda:{i}"))
+        # `Tensor.__dlpack__` is ten times slower, and refuses tensors that require a gradient.
+        self.export = torch.utils.dlpack.to_dlpack
+
+    def empty(self, shape: Dims, strides: Dims, dtype: int, device: int) -> Array:
+        kind = self._dtypes[dtype]
+        steps = [stride // kind.itemsize for stride in strides] if strides else strides
+        return self._torch.empty_strided(shape, steps, dtype=kind, device=self._device(device))
+
+    def stream(self, device: int) -> int:
+        return int(self._torch.cuda.current_stream(device).cuda_stream)
+
+    def written(self, tensors: list[Array]) -> None:
+        """Makes a backward pass through the old values fail, as after torch's own operations."""
+        try:
+            self._torch.autograd.graph.increment_version(tensors)
+        except (TypeError, RuntimeError):  # Before torch 2.5 it takes one tensor.
+            for tensor in tensors:
+                self._torch.autograd.graph.increment_version(tensor)
+
+
+class CuPy:
+    name = "cupy"
+
+    def __init__(self) -> None:
+        self._cupy = sys.modules["cupy"]
+        self._captured: list[Array] = []
+
+    def export(self, array: Array) -> Any:
+        return array.__dlpack__(stream=_DLPACK_NO_ORDERING)
+
+    def empty(self, shape: Dims, strides: Dims, dtype: int, device: int) -> Array:
+        cupy = self._cupy
+        with cupy.cuda.Device(device):
+            memory = cupy.empty(math.prod(shape), _DTYPES[dtype])
+            stream = cupy.cuda.get_current_stream()
+            if stream.ptr != 0 and stream.is_capturing():
+                # CuPy's pool would hand this out again while the graph still writes to it.
+                self._captured.append(memory)
+            return cupy.ndarray(shape, memory.dtype, memory.data, strides)
+
+    def stream(self, device: int) -> int:
+        return int(self._cupy.cuda.get_current_stream(device).ptr)
+
+
+class Foreign:
+    """Any other DLPack producer. Work on its arrays goes on CUDA's legacy default stream."""
+
+    name = "foreign"
+
+    def __init__(self, package: str) -> None:
+        module = sys.modules.get("jax.dlpack" if package.startswith("jax") else package)
+        self._from_dlpack = getattr(module, "from_dlpack", None)
+
+    def export(self, array: Array) -> Any:
+        if self._from_dlpack is None and hasattr(array, "__array_namespace__"):
+            self._from_dlpack = getattr(array.__array_namespace__(), "from_dlpack", None)
+        located = hasattr(array, "__dlpack_device__")
+        on_gpu = located and array.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES
+        ordering = {"stream": _DLPACK_LEGACY_STREAM} if on_gpu else {}
+        try:
+            return array.__dlpack__(max_version=_DLPACK_VERSION, **ordering)
+        except TypeError:
+            return array.__dlpack__(**ordering)
+
+    def stream(self, device: int) -> int:
+        return 0
+
+    def adopt(self, buffer: Array) -> Array:
+        if self._from_dlpack is not None:
+            return self._from_dlpack(buffer)
+        # numpy takes neither GPU memory nor bfloat16; the buffer is a DLPack tensor as it is.
+        with contextlib.suppress(BufferError, RuntimeError):
+            return np.from_dlpack(buffer)
+        return buffer
+
+
+@dataclass(frozen=True)
+class Kind:
+    """How to read the arrays of one type."""
+
+    library: object
+    #: Gives the array to read in the object's place, and whether that is only a shard of it.
+    unwrap: Callable[[Any], tuple[Array, bool]] | None = None
+    refusal: str = ""
+    immutable: str = ""
+    #: DLPack's table of C functions, which is much faster than a capsule.
+    exchange: object = None
+
+
+@functools.cache
+def _library(make: Callable[..., object], *args: str) -> object:
+    return make(*args)
+
+
+def _local_shard(tensor: Array) -> tuple[Array, bool]:
+    mesh = tensor.device_mesh
+    spread = [p for axis, p in enumerate(tensor.placements) if mesh.size(axis) > 1]
+    if any(placement.is_partial() for placement in spread):
+        raise TypeError("it is a partial DTensor; redistribute it first")
+    return tensor._local_tensor, not all(placement.is_replicate() for placement in spread)
+
+
+def _classify_torch(cls: Any, torch: Any) -> Kind:
+    library = _library(Torch)
+    # Types that define their own operations export without complaint, but not their memory.
+    if cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        return Kind(library, exchange=getattr(cls, "__dlpack_c_exchange_api__", None))
+    if issubclass(cls, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
+        return Kind(library, unwrap=_local_shard)
+    return Kind(library, refusal=f"must be a tensor with memory of its own, got {cls.__name__}")
+
+
+def classify(cls: type) -> Kind | None:
+    """None if `cls` is not an array type."""
+    if issubclass(cls, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+        return Kind(_library(Numpy), refusal="must not be a masked array")
+    if issubclass(cls, np.ndarray):
+        return Kind(_library(Numpy))
+    if issubclass(cls, np.generic):
+        return Kind(
+            _library(Numpy),
+            unwrap=lambda scalar: (np.asarray(scalar), False),
+            immutable="numpy scalars are immutable; use a 0-d array",
+        )
+    if issubclass(cls, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return _classify_torch(cls, sys.modules["torch"])
+    if issubclass(cls, getattr(sys.modules.get("cupy"), "ndarray", ())):
+        return Kind(_library(CuPy))
+    if not hasattr(cls, "__dlpack__"):
+        return None
+    package = cls.__module__.partition(".")[0]
+    # These export no read-only flag, but share and cache their buffers as constants.
+    owner = {"jax": "jax", "jaxlib": "jax", "tensorflow": "TensorFlow"}.get(package)
+    immutable = f"{owner} arrays are immutable" if owner else ""
+    return Kind(_library(Foreign, package), immutable=immutable)

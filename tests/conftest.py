@@ -1,0 +1,44 @@
+import os
+
+import hypothesis
+import pytest
+
+import optimcore as oc
+from libraries import CUPY, NUMPY, TORCH, TORCH_CUDA, needs_gpu
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "1")
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def _each(*libraries):
+    return [pytest.param(x, id=x.name, marks=[needs_gpu] if x.on_gpu else []) for x in libraries]
+
+
+@pytest.fixture(params=_each(NUMPY, TORCH, TORCH_CUDA, CUPY))
+def xp(request):
+    """Each library on each of its devices."""
+    return request.param
+
+
+@pytest.fixture(params=_each(NUMPY, TORCH_CUDA))
+def backend(request):
+    """One library on each backend, for slow tests."""
+    return request.param
+
+
+@pytest.fixture
+def threads():
+    """Sets the thread count for one test."""
+    before = oc.get_num_threads()
+    yield oc.set_num_threads
+    oc.set_num_threads(before)

@@ -1,0 +1,122 @@
+"""The optimizers in plain float64 numpy, written from their definitions, and a harness."""
+
+import numpy as np
+
+import optimcore as oc
+from libraries import BF16, F16, F32, F64, host, wide
+
+
+def norm(*arrays):
+    return np.sqrt(sum(np.sum(np.square(a.astype(F64))) for a in arrays))
+
+
+def adam(p, g, s, t, lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.0, amsgrad=False):
+    g = g + weight_decay * p
+    m = s["exp_avg"] = betas[0] * s.get("exp_avg", 0) + (1 - betas[0]) * g
+    v = s["exp_avg_sq"] = betas[1] * s.get("exp_avg_sq", 0) + (1 - betas[1]) * g**2
+    if amsgrad:
+        v = s["max_exp_avg_sq"] = np.maximum(s.get("max_exp_avg_sq", 0), v)
+    return p - lr * (m / (1 - betas[0] ** t)) / (np.sqrt(v / (1 - betas[1] ** t)) + eps)
+
+
+def adamw(p, g, s, t, lr=1e-3, weight_decay=0.01, **others):
+    return adam(p * (1 - lr * weight_decay), g, s, t, lr, **others)
+
+
+def sgd(p, g, s, t, lr=1e-3, momentum=0.0, dampening=0.0, weight_decay=0.0, nesterov=False):
+    g = g + weight_decay * p
+    if momentum:
+        buffer = g if t == 1 else momentum * s["momentum_buffer"] + (1 - dampening) * g
+        s["momentum_buffer"] = buffer
+        g = g + momentum * buffer if nesterov else buffer
+    return p - lr * g
+
+
+RULES = {"Adam": adam, "AdamW": adamw, "SGD": sgd}
+
+#: Each rule with every piece of state that it can have.
+STATEFUL = [
+    ("Adam", {"lr": 0.01, "amsgrad": True}),
+    ("AdamW", {"lr": 0.01}),
+    ("SGD", {"lr": 0.01, "momentum": 0.9}),
+]
+
+#: Every option of every rule, at a value where it matters.
+CONFIGS = [
+    *STATEFUL,
+    ("Adam", {}),
+    ("Adam", {"lr": 0.02, "betas": (0.5, 0.7), "eps": 1e-2, "weight_decay": 0.1}),
+    ("Adam", {"betas": (0.0, 0.0), "eps": 1e-3, "maximize": True}),
+    ("AdamW", {"lr": 0.02, "betas": (0.8, 0.6), "weight_decay": 0.3, "amsgrad": True}),
+    ("AdamW", {"lr": 0.01, "maximize": True, "max_grad_norm": 0.5, "eps": 1e-3}),
+    ("SGD", {"lr": 0.1, "dampening": 0.5}),
+    ("SGD", {"lr": 0.01, "momentum": 0.8, "dampening": 0.3, "weight_decay": 0.1}),
+    ("SGD", {"lr": 0.01, "momentum": 0.9, "nesterov": True, "maximize": True}),
+    ("SGD", {"lr": 0.5, "weight_decay": 0.01, "max_grad_norm": 2.0, "skip_nonfinite": True}),
+]
+
+
+def config_id(value):
+    return value if isinstance(value, str) else ",".join(f"{k}={v}" for k, v in value.items())
+
+
+class Twin:
+    """An optimizer over a list of arrays, stepped beside its reference."""
+
+    def __init__(self, xp, rule, options, params):
+        self.xp = xp
+        self.params = xp.arrays(params)
+        self.opt = getattr(oc, rule)(self.params, **options)
+        self.rule = RULES[rule]
+        self.options = dict(options)
+        self.limit = self.options.pop("max_grad_norm", np.inf)
+        self.sign = -1 if self.options.pop("maximize", False) else 1
+        self.options.pop("skip_nonfinite", None)
+        self.expected = [p.astype(F64) for p in params]
+        self.state = [{} for _ in params]
+        self.counts = [0] * len(params)
+
+    def step(self, grads, grad_scale=None):
+        given = self.xp.arrays(grads)
+        info = self.opt.step(given, grad_scale=grad_scale)
+        for original, after in zip(grads, given, strict=True):
+            assert original is None or host(after).tobytes() == original.tobytes()
+        live = {i: g.astype(F64) / (grad_scale or 1) for i, g in enumerate(grads) if g is not None}
+        total = norm(*live.values())
+        if info.grad_norm is not None:
+            np.testing.assert_allclose(wide(info.grad_norm), total, rtol=1e-6)
+        factor = self.sign * (self.limit / total if total > self.limit else 1)
+        for i, g in live.items():
+            self.counts[i] += 1
+            self.expected[i] = self.rule(
+                self.expected[i], g * factor, self.state[i], self.counts[i], **self.options
+            )
+
+    def check(self):
+        """Compares every weight, master weight, moment and count."""
+        saved = self.opt.state_dict()
+        for i, (param, expected) in enumerate(zip(self.params, self.expected, strict=True)):
+            visible = host(param)
+            tolerance = 1e-12 if visible.dtype == F64 else 1e-5
+            full = visible
+            if self.counts[i] and visible.dtype in (F16, BF16):
+                full = master_of(visible, saved, f"params[{i}]")
+                error = np.abs(visible.astype(F64) - full)
+                assert np.all(error <= np.abs(full.astype(visible.dtype).astype(F64) - full))
+            _compare(full, expected, tolerance)
+            assert saved[f"params[{i}].step"] == self.counts[i]
+            for name, moment in self.state[i].items():
+                _compare(saved[f"params[{i}].{name}"], moment, tolerance)
+
+
+def master_of(visible, saved, path):
+    if visible.dtype == F16:
+        return saved[f"{path}.master"]
+    bits = visible.astype(F32).view(np.int32) + saved[f"{path}.master_remainder"]
+    return np.asarray(bits).view(F32)
+
+
+def _compare(actual, expected, tolerance):
+    # A value near zero is the difference of larger ones, and carries their rounding.
+    floor = tolerance * 0.3 * np.max(np.abs(expected), initial=0)
+    np.testing.assert_allclose(actual.astype(F64), expected, rtol=tolerance, atol=floor)

@@ -1,0 +1,133 @@
+"""Streams, graphs and devices."""
+
+import numpy as np
+import pytest
+import torch
+
+import optimcore as oc
+from libraries import BF16, CUPY, F32, TORCH_CUDA, assert_same_bits, host, needs_gpu, random_arrays
+from reference import STATEFUL, config_id
+
+pytestmark = needs_gpu
+every_rule = pytest.mark.parametrize(("rule", "options"), STATEFUL, ids=config_id)
+
+# Enough tensors that their table takes several launches.
+SHAPES = [(300, 1000), *[(17,)] * 600]
+
+
+def stall():
+    """Keeps the current stream busy for a good part of a second."""
+    torch.cuda._sleep(400_000_000)
+
+
+def make(xp, rule, options, dtype=F32):
+    params, grads = (xp.arrays(random_arrays(seed, SHAPES, dtype)) for seed in (0, 1))
+    options = options | {"lr": xp.array(0.01), "max_grad_norm": 1.0, "skip_nonfinite": True}
+    return params, grads, getattr(oc, rule)(params, **options)
+
+
+@every_rule
+def test_a_step_on_a_side_stream_is_ordered_and_does_not_wait(rule, options):
+    expected, grads, eager = make(TORCH_CUDA, rule, options)
+    params, _, opt = make(TORCH_CUDA, rule, options)
+    late = [torch.zeros_like(g) for g in grads]
+    scale = TORCH_CUDA.array(2)
+    for _ in range(3):
+        eager.step(grads, grad_scale=scale)
+    torch.cuda.synchronize()
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        opt.step(grads, grad_scale=scale)  # Fills this stream's pool of memory.
+        torch._foreach_copy_(late, late)
+        stall()
+        stalled = side.record_event()
+        torch._foreach_copy_(late, grads)
+        opt.step(late, grad_scale=scale)
+        opt.step(late, grad_scale=scale)
+        assert not stalled.query()
+    side.synchronize()
+    assert_same_bits(params, expected)
+
+
+def test_cupys_current_stream_is_used():
+    cupy = CUPY.module
+    p, g = cupy.zeros(1000, F32), cupy.zeros(1000, F32)
+    opt = oc.SGD(p, lr=1)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as side:
+        with torch.cuda.stream(torch.cuda.ExternalStream(side.ptr)):
+            stall()
+        g.fill(2)
+        opt.step(g)
+        side.synchronize()
+    assert np.all(host(p) == -2)
+
+
+def test_libraries_on_different_streams_are_ordered():
+    p, g = CUPY.module.zeros(1000, F32), torch.zeros(1000, device="cuda")
+    opt = oc.SGD(p, lr=1)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        stall()
+        g.fill_(2)
+        opt.step(g)
+        g.fill_(100)
+    assert np.all(host(p) == -2)
+
+
+def capture_with_torch(work):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = work()
+    return graph.replay, result
+
+
+def capture_with_cupy(work):
+    CUPY.module.cuda.Device().synchronize()
+    with CUPY.module.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        result = work()
+        graph = stream.end_capture()
+    return graph.launch, result
+
+
+@every_rule
+@pytest.mark.parametrize(
+    ("xp", "capture"),
+    [(TORCH_CUDA, capture_with_torch), (CUPY, capture_with_cupy)],
+    ids=["torch", "cupy"],
+)
+def test_a_graph_replays_with_a_changing_lr(xp, capture, rule, options):
+    expected, grads, eager = make(xp, rule, options, BF16)
+    params, _, opt = make(xp, rule, options, BF16)
+    replay, info = capture(lambda: opt.step(grads))
+    for step in range(10):
+        for target in (opt.lr, eager.lr):
+            xp.assign(target, 0.1 / (step + 1))
+        xp.assign(grads[5], np.full(17, np.nan if step == 4 else step))
+        replay()
+        assert_same_bits(list(info), list(eager.step(grads)))
+    assert_same_bits(params, expected)
+    assert_same_bits(opt.state_dict(), eager.state_dict())
+    assert int(opt.step_count) == 9
+
+
+def test_one_call_is_on_one_device():
+    on_gpu, on_cpu = torch.zeros(2, device="cuda"), torch.zeros(2, pin_memory=True)
+    with pytest.raises(ValueError, match=r"grads\[0\] must be on cuda:0 like params\[0\], got cpu"):
+        oc.SGD([on_gpu]).step([on_cpu])
+    with pytest.raises(ValueError, match="lr must be on cpu"):
+        oc.SGD([on_cpu], lr=on_gpu[0])
+    opt = oc.Adam([on_cpu])
+    on_cpu.data = on_gpu
+    with pytest.raises(ValueError, match="must be on cpu with its state"):
+        opt.step([torch.ones_like(on_gpu)])
+
+
+def test_memory_beyond_the_state_is_small():
+    params, grads = ([torch.randn(2**20, device="cuda") for _ in range(32)] for _ in range(2))
+    weights = sum(p.nbytes for p in params)
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    oc.AdamW(params, max_grad_norm=1.0).step(grads)
+    assert 2 * weights <= torch.cuda.max_memory_allocated() - before < 2.01 * weights
