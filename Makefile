@@ -1,0 +1,47 @@
+# Each target makes the environment that it needs, in .venv. They need Python 3.11 or newer and a
+# C++20 compiler with OpenMP; CUDA is built too if nvcc is found.
+PYTHON ?= python3
+VENV := .venv
+BUILD := build/dev
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+PIP := $(VENV)/bin/python -m pip install --quiet
+CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: demo test lint format install clean
+.PRECIOUS: $(VENV)/has-%
+
+demo: $(VENV)/has-demo install
+	$(VENV)/bin/python examples/digits.py
+
+test: $(VENV)/has-test install
+	$(VENV)/bin/ctest --test-dir $(BUILD) --output-on-failure
+	$(VENV)/bin/python -m pytest -q
+
+lint: $(VENV)/has-lint install
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
+	$(VENV)/bin/python .ci/tidy.py $(BUILD)
+
+format: $(VENV)/has-lint
+	$(VENV)/bin/ruff check --fix-only .
+	$(VENV)/bin/ruff format .
+	$(VENV)/bin/clang-format -i $(CXX_FILES)
+
+install: $(VENV)/has-demo
+	@echo "Building optimcore; the first time takes a few minutes."
+	$(PIP) --no-build-isolation -Cbuild-dir=$(BUILD) -Ccmake.define.OPTIMCORE_TESTS=ON \
+		-Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON .
+
+clean:
+	rm -rf $(VENV) build dist
+
+$(VENV)/has-pip:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) 'pip>=25.1'
+	@touch $@
+
+$(VENV)/has-%: pyproject.toml $(VENV)/has-pip
+	$(PIP) --group $*
+	@touch $@

@@ -1,0 +1,1 @@
+"""Times optimcore beside its peers. Run `python -m benchmarks --help`."""

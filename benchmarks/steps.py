@@ -1,0 +1,105 @@
+"""Optimizer steps."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+import optimcore as oc
+
+from .operation import Contender, Data, Operation, Tensor, norm64, probes, to_jax
+
+LR, DECAY, EPS, LIMIT = 1e-2, 0.1, 1e-6, 1.0
+
+
+def ours(rule: Any, data: Data, **options: Any) -> Contender:
+    params, grads = data.params(), data.grads()
+    opt = rule(params, **options)
+
+    def call() -> list[Tensor]:
+        opt.step(grads)
+        return params
+
+    return Contender(call)
+
+
+def with_torch(make: Any, data: Data, clip: bool = False, compiled: bool = False) -> Contender:
+    params = data.params()
+    for param, grad in zip(params, data.grads(), strict=True):
+        param.grad = grad
+    opt = make(params)
+
+    def call() -> list[Tensor]:
+        if clip:
+            torch.nn.utils.clip_grad_norm_(params, LIMIT)
+        opt.step()
+        return params
+
+    if compiled:
+        torch.compiler.reset()
+    return Contender(torch.compile(call) if compiled else call)
+
+
+def with_optax(make: Callable[[Any], Any], data: Data) -> Contender:
+    import jax
+    import optax
+
+    transform = make(optax)
+    params, grads = to_jax(data.params()), to_jax(data.grads())
+    state = jax.jit(transform.init)(params)
+
+    def update(params: Any, state: Any, grads: Any) -> tuple[list[Any], Any]:
+        updates, state = transform.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    jitted: Callable[..., tuple[list[Any], Any]] = jax.jit(update, donate_argnums=(0, 1))
+
+    def call() -> list[Any]:
+        nonlocal params, state
+        params, state = jitted(params, state, grads)
+        return params
+
+    return Contender(call)
+
+
+def first_step(
+    move: Callable[[Tensor, Tensor], Tensor], data: Data, clip: bool = False
+) -> list[Tensor]:
+    grads = data.grads()
+    factor = min(1.0, LIMIT / float(norm64(grads))) if clip else 1.0
+    pairs = zip(probes(data.params()), probes(grads), strict=True)
+    return [p.double() - move(p.double(), g.double() * factor) for p, g in pairs]
+
+
+def adam_direction(p: Tensor, g: Tensor) -> Tensor:
+    return g / (g.abs() + EPS) + DECAY * p
+
+
+def adamw(bytes_moved: int, clip: bool = False, **details: Any) -> Operation:
+    options: dict[str, Any] = {"lr": LR, "eps": EPS, "weight_decay": DECAY}
+    peer = partial(torch.optim.AdamW, **options)
+
+    def transform(optax: Any) -> Any:
+        rule = optax.adamw(LR, eps=EPS, weight_decay=DECAY)
+        return optax.chain(optax.clip_by_global_norm(LIMIT), rule) if clip else rule
+
+    return Operation(
+        bytes_moved,
+        partial(first_step, lambda p, g: LR * adam_direction(p, g), clip=clip),
+        {
+            "optimcore": partial(ours, oc.AdamW, max_grad_norm=LIMIT if clip else None, **options),
+            "torch-default": partial(with_torch, peer, clip=clip),
+            "torch-fused": partial(with_torch, partial(peer, fused=True), clip=clip),
+            "torch-compiled": partial(with_torch, peer, clip=clip, compiled=True),
+            "optax": partial(with_optax, transform),
+        },
+        **details,
+    )
+
+
+OPERATIONS = {
+    "adamw": adamw(28),
+    "clip_adamw": adamw(32, clip=True),
+    "adamw_bf16": adamw(26, dtype=torch.bfloat16, tolerance=1e-2),
+}
