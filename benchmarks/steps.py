@@ -41,11 +41,13 @@ def with_torch(make: Any, data: Data, clip: bool = False, compiled: bool = False
     return Contender(torch.compile(call) if compiled else call)
 
 
-def with_optax(make: Callable[[Any], Any], data: Data) -> Contender:
+def with_optax(make: Callable[[Any], Any], data: Data, clip: bool = False) -> Contender:
     import jax
     import optax
 
     transform = make(optax)
+    if clip:
+        transform = optax.chain(optax.clip_by_global_norm(LIMIT), transform)
     params, grads = to_jax(data.params()), to_jax(data.grads())
     state = jax.jit(transform.init)(params)
 
@@ -80,10 +82,6 @@ def adamw(bytes_moved: int, clip: bool = False, **details: Any) -> Operation:
     options: dict[str, Any] = {"lr": LR, "eps": EPS, "weight_decay": DECAY}
     peer = partial(torch.optim.AdamW, **options)
 
-    def transform(optax: Any) -> Any:
-        rule = optax.adamw(LR, eps=EPS, weight_decay=DECAY)
-        return optax.chain(optax.clip_by_global_norm(LIMIT), rule) if clip else rule
-
     return Operation(
         bytes_moved,
         partial(first_step, lambda p, g: LR * adam_direction(p, g), clip=clip),
@@ -92,9 +90,69 @@ def adamw(bytes_moved: int, clip: bool = False, **details: Any) -> Operation:
             "torch-default": partial(with_torch, peer, clip=clip),
             "torch-fused": partial(with_torch, partial(peer, fused=True), clip=clip),
             "torch-compiled": partial(with_torch, peer, clip=clip, compiled=True),
-            "optax": partial(with_optax, transform),
+            "optax": partial(
+                with_optax, lambda o: o.adamw(LR, eps=EPS, weight_decay=DECAY), clip=clip
+            ),
         },
         **details,
+    )
+
+
+def timm_optimizer(name: str, **options: Any) -> Callable[[Data], Contender]:
+    def make(params: list[Tensor]) -> Any:
+        import timm.optim
+
+        return getattr(timm.optim, name)(params, **options)
+
+    return partial(with_torch, make)
+
+
+def lamb(bytes_moved: int, clip: bool = False) -> Operation:
+    options: dict[str, Any] = {"lr": LR, "eps": EPS, "weight_decay": DECAY}
+    limit = LIMIT if clip else None
+
+    def move(p: Tensor, g: Tensor) -> Tensor:
+        u = adam_direction(p, g)
+        return LR * p.norm() / u.norm() * u
+
+    return Operation(
+        bytes_moved,
+        partial(first_step, move, clip=clip),
+        {
+            "optimcore": partial(ours, oc.LAMB, max_grad_norm=limit, **options),
+            "timm": timm_optimizer("Lamb", max_grad_norm=limit, **options),
+            "optax": partial(
+                with_optax, lambda o: o.lamb(LR, eps=EPS, weight_decay=DECAY), clip=clip
+            ),
+        },
+    )
+
+
+def lars() -> Operation:
+    # Without decay the two variants take the same first step, so one check serves all three.
+    options: dict[str, Any] = {"lr": 1.0, "momentum": 0.9, "weight_decay": 0}
+    return Operation(
+        20,
+        partial(first_step, lambda p, g: LR * p.norm() / g.norm() * g),
+        {
+            "optimcore": partial(ours, oc.LARS, trust_coefficient=LR, **options),
+            "timm": timm_optimizer("Lars", trust_coeff=LR, always_adapt=True, **options),
+            "optax": partial(with_optax, lambda o: o.lars(1.0, trust_coefficient=LR)),
+        },
+    )
+
+
+def sgd() -> Operation:
+    peer = partial(torch.optim.SGD, lr=LR, momentum=0.9)
+    return Operation(
+        20,
+        partial(first_step, lambda p, g: LR * g),
+        {
+            "optimcore": partial(ours, oc.SGD, lr=LR, momentum=0.9),
+            "torch-default": partial(with_torch, peer),
+            "torch-fused": partial(with_torch, partial(peer, fused=True)),
+            "optax": partial(with_optax, lambda o: o.sgd(LR, momentum=0.9)),
+        },
     )
 
 
@@ -102,4 +160,8 @@ OPERATIONS = {
     "adamw": adamw(28),
     "clip_adamw": adamw(32, clip=True),
     "adamw_bf16": adamw(26, dtype=torch.bfloat16, tolerance=1e-2),
+    "sgd": sgd(),
+    "lamb": lamb(28),
+    "clip_lamb": lamb(32, clip=True),
+    "lars": lars(),
 }

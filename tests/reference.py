@@ -32,13 +32,71 @@ def sgd(p, g, s, t, lr=1e-3, momentum=0.0, dampening=0.0, weight_decay=0.0, nest
     return p - lr * g
 
 
-RULES = {"Adam": adam, "AdamW": adamw, "SGD": sgd}
+def adapts(adapt, weight_decay):
+    return {"always": True, "never": False, "decayed": weight_decay != 0}[adapt]
+
+
+def lamb(
+    p,
+    g,
+    s,
+    t,
+    lr=1e-3,
+    betas=(0.9, 0.999),
+    eps=1e-6,
+    weight_decay=0.01,
+    max_trust_ratio=10.0,
+    adapt="always",
+    use_adam=True,
+):
+    u = -adam(0, g, s, t, 1, betas, eps)
+    if not use_adam:
+        del s["exp_avg_sq"]
+        u = s["exp_avg"] / (1 - betas[0] ** t)
+    u = u + weight_decay * p
+    if adapts(adapt, weight_decay) and norm(p) and norm(u):
+        u = u * min(norm(p) / norm(u), max_trust_ratio or np.inf)
+    return p - lr * u
+
+
+def lars(
+    p,
+    g,
+    s,
+    t,
+    lr=0.1,
+    momentum=0.9,
+    weight_decay=1e-4,
+    trust_coefficient=1e-3,
+    eps=1e-8,
+    nesterov=False,
+    adapt="always",
+    trust_clip=False,
+    variant="timm",
+):
+    d = g + weight_decay * p
+    q = 1
+    if adapts(adapt, weight_decay):
+        size, extra = (norm(g), weight_decay * norm(p)) if variant == "timm" else (norm(d), 0)
+        if norm(p) and size:
+            q = trust_coefficient * norm(p) / (size + extra + eps)
+        if trust_clip:
+            q = min(q / lr, 1)
+    if variant == "timm":
+        return sgd(p, q * d, s, t, lr, momentum, nesterov=nesterov)
+    trace = s["trace"] = momentum * s.get("trace", 0) + lr * q * d
+    return p - (lr * q * d + momentum * trace if nesterov else trace)
+
+
+RULES = {"Adam": adam, "AdamW": adamw, "SGD": sgd, "LAMB": lamb, "LARS": lars}
 
 #: Each rule with every piece of state that it can have.
 STATEFUL = [
     ("Adam", {"lr": 0.01, "amsgrad": True}),
     ("AdamW", {"lr": 0.01}),
     ("SGD", {"lr": 0.01, "momentum": 0.9}),
+    ("LAMB", {"lr": 0.01}),
+    ("LARS", {"lr": 1.0, "trust_coefficient": 0.01}),
 ]
 
 #: Every option of every rule, at a value where it matters.
@@ -53,6 +111,17 @@ CONFIGS = [
     ("SGD", {"lr": 0.01, "momentum": 0.8, "dampening": 0.3, "weight_decay": 0.1}),
     ("SGD", {"lr": 0.01, "momentum": 0.9, "nesterov": True, "maximize": True}),
     ("SGD", {"lr": 0.5, "weight_decay": 0.01, "max_grad_norm": 2.0, "skip_nonfinite": True}),
+    ("LAMB", {"lr": 0.05, "max_trust_ratio": None, "betas": (0.7, 0.8), "eps": 0.0}),
+    ("LAMB", {"lr": 0.05, "max_trust_ratio": 0.5, "max_grad_norm": 1.0, "maximize": True}),
+    ("LAMB", {"lr": 0.05, "use_adam": False, "betas": (0.9, 0), "adapt": "decayed"}),
+    ("LAMB", {"lr": 0.05, "adapt": "decayed", "weight_decay": 0}),
+    ("LAMB", {"lr": 0.05, "adapt": "never", "weight_decay": 0.2}),
+    ("LARS", {"trust_coefficient": 0.02, "trust_clip": True, "weight_decay": 0.1}),
+    ("LARS", {"trust_coefficient": 0.1, "nesterov": True, "eps": 0.1, "max_grad_norm": 1.0}),
+    ("LARS", {"trust_coefficient": 0.1, "variant": "optax", "weight_decay": 0.1}),
+    ("LARS", {"trust_coefficient": 0.1, "variant": "optax", "nesterov": True, "maximize": True}),
+    ("LARS", {"momentum": 0, "adapt": "decayed", "weight_decay": 0}),
+    ("LARS", {"adapt": "never", "trust_clip": True, "lr": 2.0, "momentum": 0.1}),
 ]
 
 

@@ -152,6 +152,14 @@ def test_a_tree_that_contains_itself():
         ("SGD", {"nesterov": True}, ValueError),
         ("SGD", {"momentum": -0.1}, ValueError),
         ("SGD", {"dampening": 2}, ValueError),
+        ("LAMB", {"max_trust_ratio": 0}, ValueError),
+        ("LAMB", {"eps": None}, TypeError),
+        ("LAMB", {"adapt": "sometimes"}, ValueError),
+        ("LAMB", {"adapt": True}, TypeError),
+        ("LARS", {"trust_coefficient": 0}, ValueError),
+        ("LARS", {"variant": "apex"}, ValueError),
+        ("LARS", {"trust_clip": True, "variant": "optax"}, ValueError),
+        ("LARS", {"nesterov": True, "momentum": 0}, ValueError),
     ],
 )
 def test_bad_hyperparameters(rule, options, error):

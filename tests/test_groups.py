@@ -84,6 +84,8 @@ def test_a_refused_group_leaves_the_optimizer_as_it_was():
         ("Adam", {"amsgrad": True}, "amsgrad", False, ValueError),
         ("SGD", {}, "momentum", 0.9, ValueError),
         ("SGD", {"momentum": 0.9, "nesterov": True}, "momentum", 0, ValueError),
+        ("LAMB", {}, "use_adam", False, ValueError),
+        ("LARS", {}, "variant", "optax", ValueError),
         ("Adam", {}, "lr", -1, ValueError),
         ("Adam", {}, "lr", "fast", TypeError),
         ("Adam", {}, "betas", (0.9, 1), ValueError),

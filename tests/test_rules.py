@@ -97,13 +97,29 @@ def test_amsgrad_does_not_hide_a_nan(xp):
     assert np.isnan(opt.state_dict()["params.max_exp_avg_sq"]).tolist() == [True] + [False] * 19
 
 
-BASES = {"Adam": {}, "AdamW": {}, "SGD": {"momentum": 0.9}}
+BASES = {
+    "Adam": {},
+    "AdamW": {},
+    "SGD": {"momentum": 0.9},
+    "LAMB": {"max_trust_ratio": None},
+    "LARS": {},
+}
 COMMON = {"lr": 0.3, "weight_decay": 0.5, "maximize": True, "max_grad_norm": 0.1}
 ADAM = [{"betas": (0.5, 0.999)}, {"betas": (0.9, 0.5)}, {"eps": 0.1}, {"amsgrad": True}]
 FLIPS = {
     "Adam": ADAM,
     "AdamW": ADAM,
     "SGD": [{"momentum": 0.5}, {"dampening": 0.5}, {"nesterov": True}],
+    "LAMB": [*ADAM[:3], {"max_trust_ratio": 2}, {"adapt": "never"}, {"use_adam": False}],
+    "LARS": [
+        {"momentum": 0.5},
+        {"trust_coefficient": 0.1},
+        {"eps": 0.1},
+        {"nesterov": True},
+        {"adapt": "never"},
+        {"trust_clip": True},
+        {"variant": "optax"},
+    ],
 }
 
 

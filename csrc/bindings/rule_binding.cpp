@@ -15,14 +15,18 @@ struct FieldReader {
   py::handle value;
   Name name;
 
-  void operator()(double& field, Range /*range*/) const {
-    field = read_number(call.check(), value, name);
+  void operator()(double& field, Range range) const {
+    field = range.optional && value.is_none() ? range.high : read_number(call.check(), value, name);
   }
   void operator()(std::array<double, 2>& field, Range /*range*/) const {
     field = read_pair(call.check(), value, name);
   }
   void operator()(Scalar& field, Range /*range*/) const {
     field = read_scalar(call, call.hold(value), name);
+  }
+  template <class Choice, std::size_t kCount>
+  void operator()(Choice& field, const std::array<const char*, kCount>& names) const {
+    field = static_cast<Choice>(read_choice(call.check(), value, name, names));
   }
   void operator()(bool& field) const { field = read_flag(call.check(), value, name); }
 };
@@ -58,7 +62,7 @@ class BoundRule final : public RuleBinding {
     for (const auto [key, value] : py::reinterpret_borrow<py::dict>(values)) {
       const auto wanted = key.template cast<std::string_view>();
       bool known = false;
-      Rule::fields(options, [&, given = value](const char* field, auto&... description) {
+      Rule::fields(options, [&, given = value](const char* field, auto&&... description) {
         if (wanted != field) return;
         FieldReader{call, given, detail::option_name(group, field)}(description...);
         known = true;

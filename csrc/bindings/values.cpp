@@ -70,6 +70,19 @@ std::array<double, 2> read_pair(const Checker& check, py::handle value, Name nam
   return {read_number(check, pair[0], name), read_number(check, pair[1], name)};
 }
 
+std::size_t read_choice(const Checker& check, py::handle value, Name name,
+                        std::span<const char* const> names) {
+  const bool is_text = PyUnicode_Check(value.ptr());
+  for (std::size_t i = 0; is_text && i < names.size(); ++i) {
+    if (PyUnicode_CompareWithASCIIString(value.ptr(), names[i]) == 0) return i;
+  }
+  std::string problem = "must be one of ";
+  for (const char* choice : names) problem += std::string("'") + choice + "', ";
+  problem += "got " + std::string(py::repr(value));
+  if (is_text) check.fail(name, problem);
+  check.fail<TypeError>(name, problem);
+}
+
 bool read_flag(const Checker& check, py::handle value, Name name) {
   if (PyLong_Check(value.ptr()) || type_name(value).starts_with("numpy.bool")) {
     return PyObject_IsTrue(value.ptr()) == 1;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <span>
 
 #include "bindings/call.h"
 
@@ -14,6 +15,9 @@ double read_number(const Checker& check, py::handle value, Name name);
 Scalar read_scalar(Call& call, py::handle value, Name name);
 
 std::array<double, 2> read_pair(const Checker& check, py::handle value, Name name);
+/// The position of a string among `names`.
+std::size_t read_choice(const Checker& check, py::handle value, Name name,
+                        std::span<const char* const> names);
 bool read_flag(const Checker& check, py::handle value, Name name);
 
 }  // namespace optimcore::bindings

@@ -29,6 +29,11 @@ struct Access {
   OPTIMCORE_KERNEL void write_half(int k, V x) const { put(k, to_half(x)); }
   OPTIMCORE_KERNEL void write_bits(int k, Bits x) const { put(k, low_halves(x)); }
 
+  OPTIMCORE_KERNEL V without_padding(V x) const {
+    for (int lane = live; !kDense && lane < V::kCount; ++lane) x.v[lane] = 0;
+    return x;
+  }
+
  private:
   template <class Stored>
   OPTIMCORE_KERNEL Stored get(int k) const {

@@ -10,13 +10,25 @@ namespace optimcore::detail::cpu {
 /// Sums are taken chunk by chunk, so this size, and not the thread count, fixes their rounding.
 inline constexpr std::uint32_t kChunkSize = 8192;
 
-template <class K>
-void map(const K& kernel, const Pass<K::kOperands>& pass, Split split) {
-  const auto leaf = for_current_isa([](auto isa) { return &map_chunks<isa(), K>; });
-  parallel_for(pass.chunk_count, split, [&](std::uint32_t begin, std::uint32_t end) {
+/// A run of items.
+struct Items {
+  std::uint32_t begin, end;
+};
+
+/// Calls `run(begin, end)` on runs of the items' chunks, in the kernel's floating-point mode.
+template <class K, class Run>
+void for_chunks(const Pass<K::kOperands>& pass, Items items, Split split, Run run) {
+  const std::uint32_t first = pass.first_chunk[items.begin];
+  parallel_for(pass.first_chunk[items.end] - first, split, [&](auto begin, auto end) {
     const FloatMode mode(K::kFlushSubnormals);
-    leaf(kernel, pass, begin, end);
+    run(first + begin, first + end);
   });
+}
+
+template <class K>
+void map(const K& kernel, const Pass<K::kOperands>& pass, Items items, Split split) {
+  const auto leaf = for_current_isa([](auto isa) { return &map_chunks<isa(), K>; });
+  for_chunks<K>(pass, items, split, [&](auto begin, auto end) { leaf(kernel, pass, begin, end); });
 }
 
 /// Combines `count` values that lie `stride` apart, in order.
@@ -27,24 +39,19 @@ double fold(const double* values, std::size_t count, std::size_t stride = 1) {
   return total;
 }
 
-/// Turns the sums of an item's chunks into the item's.
 template <class K>
-void fold_item(const Pass<K::kOperands>& pass, const Sums& sums, std::size_t item) {
-  const std::size_t first = pass.first_chunk[item];
-  for (int k = 0; k < K::kSums; ++k) {
-    sums.per_item[item * K::kSums + k] = fold<typename K::Reducer>(
-        sums.per_chunk + first * K::kSums + k, pass.first_chunk[item + 1] - first, K::kSums);
-  }
-}
-
-template <class K>
-void reduce(const K& kernel, const Pass<K::kOperands>& pass, const Sums& sums, Split split) {
+void reduce(const K& kernel, const Pass<K::kOperands>& pass, const Sums& sums, Items items,
+            Split split) {
   const auto leaf = for_current_isa([](auto isa) { return &reduce_chunks<isa(), K>; });
-  parallel_for(pass.chunk_count, split, [&](std::uint32_t begin, std::uint32_t end) {
-    const FloatMode mode(K::kFlushSubnormals);
-    leaf(kernel, pass, begin, end, sums.per_chunk);
-  });
-  for (std::size_t item = 0; item < pass.item_count; ++item) fold_item<K>(pass, sums, item);
+  for_chunks<K>(pass, items, split,
+                [&](auto begin, auto end) { leaf(kernel, pass, begin, end, sums.per_chunk); });
+  for (std::size_t item = items.begin; item < items.end; ++item) {
+    const std::size_t first = pass.first_chunk[item];
+    for (int k = 0; k < K::kSums; ++k) {
+      sums.per_item[item * K::kSums + k] = fold<typename K::Reducer>(
+          sums.per_chunk + first * K::kSums + k, pass.first_chunk[item + 1] - first, K::kSums);
+    }
+  }
 }
 
 /// `totals` may be null, which makes their combination zero.

@@ -10,7 +10,7 @@ template <Isa kIsa, class K>
 __attribute__((flatten)) void map_chunks(const K& kernel, const Pass<K::kOperands>& pass,
                                          std::uint32_t begin, std::uint32_t end) {
   for (std::uint32_t chunk = begin, item = item_of(pass, begin); chunk < end; ++chunk) {
-    if (chunk == pass.first_chunk[item + 1]) ++item;
+    while (chunk == pass.first_chunk[item + 1]) ++item;
     if (!kernel.idle(item)) OPTIMCORE_ISA::sweep(kernel, pass, chunk_in(pass, item, chunk));
   }
 }
@@ -20,7 +20,7 @@ __attribute__((flatten)) void reduce_chunks(const K& kernel, const Pass<K::kOper
                                             std::uint32_t begin, std::uint32_t end,
                                             double* per_chunk) {
   for (std::uint32_t chunk = begin, item = item_of(pass, begin); chunk < end; ++chunk) {
-    if (chunk == pass.first_chunk[item + 1]) ++item;
+    while (chunk == pass.first_chunk[item + 1]) ++item;
     std::array<OPTIMCORE_ISA::Accumulator<typename K::Reducer>, K::kSums> sums;
     if (!kernel.idle(item)) OPTIMCORE_ISA::sweep(kernel, pass, chunk_in(pass, item, chunk), sums);
 #pragma GCC unroll 4

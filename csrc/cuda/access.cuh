@@ -55,7 +55,34 @@ struct Access {
   OPTIMCORE_KERNEL void write_half(int k, V x) const { write_bits(k, to_half(x)); }
   OPTIMCORE_KERNEL void write_bits(int k, Bits x) const { put<std::uint16_t>(k, x); }
 
+  OPTIMCORE_KERNEL V without_padding(V x) const {
+    return each_lane<kLanes>([&](int i) { return is_live(i / kWidth) ? x.v[i] : Real{0}; });
+  }
+
+  /// These lanes' place in a tile of shared memory that holds a chunk of float32.
+  OPTIMCORE_KERNEL void keep(float* tile, V x) const {
+    each_part(tile, [&](int i, float& kept) { kept = x.v[i]; });
+  }
+  OPTIMCORE_KERNEL V recall(float* tile) const {
+    V x(0);
+    each_part(tile, [&](int i, float& kept) { x.v[i] = kept; });
+    return x;
+  }
+
  private:
+  OPTIMCORE_KERNEL bool is_live(int d) const { return d == 0 || position + d * kGap < chunk.count; }
+
+  template <class Use>
+  OPTIMCORE_KERNEL void each_part(float* tile, Use use) const {
+#pragma unroll
+    for (int d = 0; d < kDepth && sizeof(Real) == sizeof(float); ++d) {
+      if (!is_live(d)) continue;
+      auto& part = reinterpret_cast<Vector<float, kWidth>*>(tile)[position / kWidth + d * kThreads];
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) use(d * kWidth + i, part.v[i]);
+    }
+  }
+
   template <class T>
   static OPTIMCORE_KERNEL void fetch(T& to, const void* address) {
     to = *static_cast<const T*>(address);
@@ -67,7 +94,7 @@ struct Access {
     char* data = item.data[k];
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {
-      if (d > 0 && position + d * kGap >= chunk.count) continue;
+      if (!is_live(d)) continue;
       const std::int64_t index = chunk.begin + position + d * kGap;
       char* address =
           data + (walk != nullptr ? strided_offset(walk, index) : index * sizeof(Stored));

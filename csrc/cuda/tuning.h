@@ -20,4 +20,11 @@ inline constexpr std::uint32_t kMapChunk = kThreads * kVector * (K::kDepth > 2 ?
 /// A reducing block ends in a fence and an atomic, so it takes more.
 inline constexpr std::uint32_t kReduceChunk = 16384;
 
+/// The elements that a block of a trust-ratio rule keeps in shared memory.
+inline constexpr std::uint32_t kTile = 10240;
+
+/// Clock cycles that such a block waits for the others: many times what they need when they all
+/// run.
+inline constexpr long long kPatience = 400'000;
+
 }  // namespace optimcore::detail::cuda

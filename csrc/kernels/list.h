@@ -3,16 +3,26 @@
 
 #include "kernels/norms.h"
 #include "kernels/step.h"
+#include "kernels/trust.h"
 #include "rules/list.h"
 
-#define OPTIMCORE_MAP_RULE(Rule) OPTIMCORE_MAP(Apply<Rule>)
-#define OPTIMCORE_ALL_MAPS OPTIMCORE_RULES(OPTIMCORE_MAP_RULE)
+// clang-format off
+#define OPTIMCORE_APPLY(Rule) OPTIMCORE_MAP(Apply<Rule>)
+#define OPTIMCORE_FINISH(Rule) OPTIMCORE_MAP(Finish<Rule>)
+#define OPTIMCORE_ALL_MAPS                     \
+  OPTIMCORE_ELEMENTWISE_RULES(OPTIMCORE_APPLY) \
+  OPTIMCORE_TRUST_RULES(OPTIMCORE_FINISH)
 
-#define OPTIMCORE_ALL_REDUCTIONS \
-  OPTIMCORE_REDUCE(MeasureGrads) \
+#define OPTIMCORE_ADVANCE(Rule) OPTIMCORE_REDUCE(Advance<Rule>)
+#define OPTIMCORE_ALL_REDUCTIONS           \
+  OPTIMCORE_TRUST_RULES(OPTIMCORE_ADVANCE) \
+  OPTIMCORE_REDUCE(MeasureGrads)           \
   OPTIMCORE_REDUCE(Measure<Squares>)
 
-#define OPTIMCORE_DECIDE_RULE(Rule) OPTIMCORE_DECIDE(DecideStep<Rule>)
-#define OPTIMCORE_ALL_DECISIONS          \
-  OPTIMCORE_RULES(OPTIMCORE_DECIDE_RULE) \
+#define OPTIMCORE_DECIDE_STEP(Rule) OPTIMCORE_DECIDE(DecideStep<Rule>)
+#define OPTIMCORE_SETTLE(Rule) OPTIMCORE_DECIDE(Settle<Rule>)
+#define OPTIMCORE_ALL_DECISIONS           \
+  OPTIMCORE_RULES(OPTIMCORE_DECIDE_STEP)  \
+  OPTIMCORE_TRUST_RULES(OPTIMCORE_SETTLE) \
   OPTIMCORE_DECIDE(ReportNorm)
+// clang-format on

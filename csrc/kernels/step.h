@@ -101,31 +101,36 @@ struct StepKernel : Kernel {
   }
 };
 
-/// Moments that the options do not need read as zeros, and are not written.
-template <class At>
+/// The first `kCount` moments. Any that the options do not need read as zeros.
+template <int kCount, class At>
 OPTIMCORE_KERNEL Moments<typename At::V> load_moments(const At& at) {
   static_assert(kMaxMoments == 3);
-  const auto moment = [&](int k) { return at.has(k) ? at.read(k) : typename At::V(0); };
-  return {moment(kMoment), moment(kMoment + 1), moment(kMoment + 2)};
+  const auto moment = [&](int k) {
+    return k < kCount && at.has(kMoment + k) ? at.read(kMoment + k) : typename At::V(0);
+  };
+  return {moment(0), moment(1), moment(2)};
 }
 
-template <class At>
+template <int kCount, class At>
 OPTIMCORE_KERNEL void store_moments(const At& at, const Moments<typename At::V>& moments) {
-  if (at.has(kMoment)) at.write(kMoment, moments[0]);
-  if (at.has(kMoment + 1)) at.write(kMoment + 1, moments[1]);
-  if (at.has(kMoment + 2)) at.write(kMoment + 2, moments[2]);
+  const auto moment = [&](int k) {
+    if (k < kCount && at.has(kMoment + k)) at.write(kMoment + k, moments[k]);
+  };
+  moment(0);
+  moment(1);
+  moment(2);
 }
 
 template <class Rule>
 struct Apply : StepKernel<Rule> {
   template <class At, class Constants>
   OPTIMCORE_KERNEL void operator()(const At& at, const Constants& c) const {
-    auto moments = load_moments(at);
+    auto moments = load_moments<Rule::kMoments>(at);
     const auto g = load(at, kGrad);
     auto p = load_weight(at, kWeight, kMaster);
     Rule::update(p, c.grad.times(g), moments, c.rule);
     store_weight(at, kWeight, kMaster, p);
-    store_moments(at, moments);
+    store_moments<Rule::kMoments>(at, moments);
   }
 };
 

@@ -19,7 +19,8 @@ struct Item {
   bool dense;  ///< Contiguous, and aligned well enough for the backend's vector accesses.
 };
 
-/// One pass over the items. Each is cut into chunks of `chunk_size`, and has at least one.
+/// One pass over the items. Each is cut into chunks of `chunk_size`, and has at least one, unless
+/// the pass is a map that leaves it out.
 template <int N>
 struct Pass {
   const Item<N>* items;

@@ -35,7 +35,8 @@ class Backend {
   void copy(void* to, const void* from, std::size_t bytes) const;
   void synchronize() const;
 
- protected:
+  bool has_reduce_hook() const { return static_cast<bool>(context_.reduce); }
+
   /// Calls `work(stream)` on CUDA. It is generic so that a build without CUDA never compiles it.
   template <class Work>
   bool on_cuda(Work&& work) const {
@@ -45,6 +46,7 @@ class Backend {
     return is_cuda();
   }
 
+ protected:
   const Context& context() const { return context_; }
 
  private:

@@ -5,7 +5,6 @@
 #pragma once
 
 #include <deque>
-#include <utility>
 #include <vector>
 
 #include "cpu/drivers.h"
@@ -15,7 +14,14 @@
 
 namespace optimcore::detail {
 
+/// A pass that follows another runs backwards, to start on what is still in the cache.
+enum class Order : std::uint8_t { forwards, backwards };
+
 class Executor : public Backend {
+  struct Everything {
+    bool operator()(const auto& /*item*/) const { return true; }
+  };
+
  public:
   using Backend::Backend;
 
@@ -36,16 +42,16 @@ class Executor : public Backend {
     declare(&pointer, tables_.emplace_back(count).data(), count * sizeof(std::uint32_t));
   }
 
-  /// Plans a pass in chunks of a size that suits `map` with kernel K.
-  template <class K, int N>
-  void plan_map(Pass<N>& pass, const Worklist<N>& list) {
-    plan(pass, list, is_cuda() ? cuda::kMapChunk<K> : cpu::kChunkSize);
+  /// Plans a pass over the `chosen` items, in chunks of a size that suits `map` with kernel K.
+  template <class K, int N, class Chosen = Everything>
+  void plan_map(Pass<N>& pass, const Worklist<N>& list, Chosen chosen = {}) {
+    plan(pass, list, is_cuda() ? cuda::kMapChunk<K> : cpu::kChunkSize, chosen);
   }
 
   template <class K, int N>
   void plan_reduce(Pass<N>& pass, Sums& sums, const Worklist<N>& list,
                    std::uint32_t cuda_chunk = cuda::kReduceChunk) {
-    plan(pass, list, is_cuda() ? cuda_chunk : cpu::kChunkSize);
+    plan(pass, list, is_cuda() ? cuda_chunk : cpu::kChunkSize, Everything{});
     reserve(sums.per_chunk, std::size_t{pass.chunk_count} * K::kSums);
     reserve(sums.per_item, list.items.size() * K::kSums);
     if (is_cuda()) reserve_zeros(sums.arrivals, list.items.size());
@@ -53,22 +59,20 @@ class Executor : public Backend {
 
   void commit();
 
-  /// A pass that follows another runs backwards, to start on what is still in the cache.
   template <class K>
-  void map(const K& kernel, const Pass<K::kOperands>& pass) {
-    const bool backwards = std::exchange(warm_, true);
+  void map(const K& kernel, const Pass<K::kOperands>& pass, Order order) const {
+    const bool backwards = order == Order::backwards;
     if (pass.chunk_count == 0) return;
     if (on_cuda([&](auto stream) { cuda::map(kernel, pass, backwards, stream); })) return;
-    cpu::map(kernel, pass, {threads(), pass.elements, backwards});
+    cpu::map(kernel, pass, {0, pass.item_count}, {threads(), pass.elements, backwards});
   }
 
   /// Leaves each item's totals in `sums.per_item`, after the context's reduce hook.
   template <class K>
-  void reduce(const K& kernel, const Pass<K::kOperands>& pass, const Sums& sums) {
-    warm_ = true;
+  void reduce(const K& kernel, const Pass<K::kOperands>& pass, const Sums& sums) const {
     if (pass.chunk_count == 0) return;
     if (!on_cuda([&](auto stream) { cuda::reduce(kernel, pass, sums, stream); })) {
-      cpu::reduce(kernel, pass, sums, {threads(), pass.elements});
+      cpu::reduce(kernel, pass, sums, {0, pass.item_count}, {threads(), pass.elements});
     }
     if (context().reduce) {
       context().reduce({sums.per_item, pass.item_count, K::kSums, K::Reducer::kCombine});
@@ -90,13 +94,14 @@ class Executor : public Backend {
     std::size_t offset = 0;
   };
 
-  template <int N>
-  void plan(Pass<N>& pass, const Worklist<N>& list, std::uint32_t chunk_size) {
+  template <int N, class Chosen>
+  void plan(Pass<N>& pass, const Worklist<N>& list, std::uint32_t chunk_size, Chosen chosen) {
     std::vector<std::uint32_t>& first_chunk = tables_.emplace_back();
     first_chunk.reserve(list.items.size() + 1);
     std::int64_t chunks = 0;
     for (const Item<N>& item : list.items) {
       first_chunk.push_back(static_cast<std::uint32_t>(chunks));
+      if (!chosen(item)) continue;
       chunks += item.count > chunk_size ? (item.count - 1) / chunk_size + 1 : 1;
       check_chunk_count(chunks);
     }
@@ -118,7 +123,6 @@ class Executor : public Backend {
   std::vector<Section> sections_;
   std::deque<std::vector<std::uint32_t>> tables_;
   std::shared_ptr<void> memory_;
-  bool warm_ = false;
 };
 
 }  // namespace optimcore::detail

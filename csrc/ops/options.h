@@ -23,6 +23,12 @@ struct FieldCheck {
   void operator()(const char* field, Scalar& scalar, Range range) const {
     scalar = check.scalar(option_name(group, field), scalar, range);
   }
+  template <class Choice, std::size_t kCount>
+  void operator()(const char* field, Choice choice,
+                  const std::array<const char*, kCount>& /*names*/) const {
+    if (static_cast<std::size_t>(choice) < kCount) return;
+    check.fail(option_name(group, field), "must be one of its enumerators");
+  }
   void operator()(const char* /*field*/, bool /*flag*/) const {}
 };
 

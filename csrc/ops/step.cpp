@@ -1,8 +1,8 @@
 #include "optimcore/step.h"
 
-#include "ops/executor.h"
 #include "ops/options.h"
 #include "ops/step_plan.h"
+#include "ops/update.h"
 #include "rules/list.h"
 
 namespace optimcore {
@@ -29,11 +29,10 @@ void step(std::span<const Parameter> params, const std::vector<Options>& groups,
 
   Executor executor(check.device(), context);
   Pass<kStepOperands> measure{};
-  Pass<kStepOperands> apply{};
   Sums squares{};
   DecideStep<Rule> decision{};
   if (plan.measures) executor.plan_reduce<MeasureGrads>(measure, squares, plan.work);
-  executor.plan_map<Apply<Rule>>(apply, plan.work);
+  Update<Rule> update(executor, plan.work);
   executor.stage(decision.items, plan.work.items);
   executor.stage(decision.members, plan.members);
   executor.stage(decision.groups, hyperparameters);
@@ -43,7 +42,7 @@ void step(std::span<const Parameter> params, const std::vector<Options>& groups,
 
   if (plan.measures) executor.reduce(MeasureGrads{}, measure, squares);
   executor.decide(decision, squares.per_item, params.size());
-  executor.map(Apply<Rule>{{{}, decision.orders}}, apply);
+  update.run(executor, decision);
 }
 
 #define OPTIMCORE_INSTANTIATE(Rule)                                                 \

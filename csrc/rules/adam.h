@@ -5,10 +5,41 @@
 
 namespace optimcore::detail {
 
+/// Adam's two moments, and their bias-corrected quotient.
+template <class T>
+struct AdamMoments {
+  Average<T> first, second;
+  T first_correction, root_correction, eps;
+
+  /// The results come multiplied by `scale`.
+  template <class Options>
+  OPTIMCORE_KERNEL void set(const Options& o, std::int64_t t, double scale) {
+    first.set(o.betas[0]);
+    second.set(o.betas[1]);
+    first_correction = scale * bias_correction(o.betas[0], t);
+    root_correction = ::sqrt(bias_correction(o.betas[1], t));
+    eps = o.eps;
+  }
+  template <class V>
+  OPTIMCORE_KERNEL void advance(V& m, V& v, V g) const {
+    m = first.of(m, g);
+    v = second.of_square(v, g);
+  }
+  template <class V>
+  OPTIMCORE_KERNEL V mean(V m) const {
+    return first_correction * m;
+  }
+  template <class V>
+  OPTIMCORE_KERNEL V quotient(V m, V v) const {
+    return mean(m) / (sqrt(v) * root_correction + eps);
+  }
+};
+
 template <class PublicOptions, bool kDecoupled>
 struct AdamRule {
   using Options = PublicOptions;
   static constexpr const char* name = kDecoupled ? "AdamW" : "Adam";
+  static constexpr int kMoments = 3;
 
   static void fields(Options& o, auto&& field) {
     field("lr", o.lr, kNonNegative);
@@ -25,19 +56,15 @@ struct AdamRule {
 
   template <class T>
   struct Coefficients {
-    Average<T> first, second;
-    T step_size, root_correction, eps, decay;
+    AdamMoments<T> adam;
+    T decay;
     bool amsgrad;
   };
 
   template <class T>
   static OPTIMCORE_KERNEL void prepare(Coefficients<T>& c, const Options& o, double lr,
                                        std::int64_t t) {
-    c.first.set(o.betas[0]);
-    c.second.set(o.betas[1]);
-    c.step_size = lr * bias_correction(o.betas[0], t);
-    c.root_correction = ::sqrt(bias_correction(o.betas[1], t));
-    c.eps = o.eps;
+    c.adam.set(o, t, lr);
     c.decay = kDecoupled ? lr * o.weight_decay : o.weight_decay;
     c.amsgrad = o.amsgrad;
   }
@@ -46,10 +73,9 @@ struct AdamRule {
   static OPTIMCORE_KERNEL void update(V& p, V g, Moments<V>& state, const Coefficients<T>& c) {
     auto& [m, v, v_max] = state;
     if (!kDecoupled) g = add_decay(g, p, c.decay);
-    m = c.first.of(m, g);
-    v = c.second.of_square(v, g);
+    c.adam.advance(m, v, g);
     if (c.amsgrad) v_max = maximum(v_max, v);
-    const V move = c.step_size * m / (sqrt(c.amsgrad ? v_max : v) * c.root_correction + c.eps);
+    const V move = c.adam.quotient(m, c.amsgrad ? v_max : v);
     p = p - (kDecoupled ? add_decay(move, p, c.decay) : move);
   }
 };

@@ -2,12 +2,20 @@
 #pragma once
 
 #include "rules/adam.h"
+#include "rules/lamb.h"
+#include "rules/lars.h"
 #include "rules/sgd.h"
 
-#define OPTIMCORE_RULES(X) \
-  X(Adam)                  \
-  X(AdamW)                 \
+#define OPTIMCORE_ELEMENTWISE_RULES(X) \
+  X(Adam)                              \
+  X(AdamW)                             \
   X(SGD)
+
+#define OPTIMCORE_TRUST_RULES(X) \
+  X(LAMB)                        \
+  X(LARS)
+
+#define OPTIMCORE_RULES(X) OPTIMCORE_ELEMENTWISE_RULES(X) OPTIMCORE_TRUST_RULES(X)
 
 namespace optimcore::detail {
 

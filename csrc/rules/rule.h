@@ -1,7 +1,8 @@
 // What a rule is made of. A rule is a struct with:
 //
 //   Options, name        its public hyperparameters, and its name in messages and checkpoints
-//   fields(o, field)     each hyperparameter's name and valid range
+//   kMoments             the most state tensors that it keeps
+//   fields(o, field)     each hyperparameter's name, and its valid range or its choices' names
 //   conflict(o)          why a combination of them is invalid, or null (optional)
 //   moments(o)           the name of each state tensor that these options need, else null
 //   Coefficients<T>      what the formula needs, in the precision T that it runs in
@@ -36,12 +37,15 @@ struct Range {
   double low;
   double high;
   const char* text;
+  bool optional = false;
 };
 
 inline constexpr Range kNonNegative{0, kLargest, "finite and at least 0"};
 inline constexpr Range kPositive{std::numeric_limits<double>::min(), kLargest,
                                  "finite and above 0"};
 inline constexpr Range kLimit{0, kInfinity, "at least 0"};
+/// Python spells infinity as None.
+inline constexpr Range kCap{kPositive.low, kInfinity, "above 0", true};
 inline constexpr Range kFraction{0, 1, "between 0 and 1"};
 inline constexpr Range kBelowOne{0, 1 - 0x1p-53, "at least 0 and below 1"};
 

@@ -5,9 +5,28 @@
 
 namespace optimcore::detail {
 
+template <class T>
+struct Momentum {
+  T keep, take;
+  bool nesterov;
+
+  OPTIMCORE_KERNEL void set(double momentum, double intake, bool look_ahead) {
+    keep = momentum;
+    take = intake;
+    nesterov = look_ahead;
+  }
+  /// Adds `g` to the buffer, and returns the direction to move in.
+  template <class V>
+  OPTIMCORE_KERNEL V follow(V& buffer, V g) const {
+    buffer = keep * buffer + take * g;
+    return nesterov ? g + keep * buffer : buffer;
+  }
+};
+
 struct SGD {
   using Options = SGDOptions;
   static constexpr const char* name = "SGD";
+  static constexpr int kMoments = 1;
 
   static void fields(Options& o, auto&& field) {
     field("lr", o.lr, kNonNegative);
@@ -29,27 +48,22 @@ struct SGD {
 
   template <class T>
   struct Coefficients {
-    T lr, momentum, intake, decay;
-    bool nesterov;
+    Momentum<T> momentum;
+    T lr, decay;
   };
 
   template <class T>
   static OPTIMCORE_KERNEL void prepare(Coefficients<T>& c, const Options& o, double lr,
                                        std::int64_t t) {
     c.lr = lr;
-    c.momentum = o.momentum;
     // The first gradient fills the buffer undampened.
-    c.intake = t == 1 || o.momentum == 0 ? 1 : 1 - o.dampening;
+    c.momentum.set(o.momentum, t == 1 || o.momentum == 0 ? 1 : 1 - o.dampening, o.nesterov);
     c.decay = o.weight_decay;
-    c.nesterov = o.nesterov;
   }
 
   template <class V, class T>
   static OPTIMCORE_KERNEL void update(V& p, V g, Moments<V>& state, const Coefficients<T>& c) {
-    V& buffer = state[0];
-    g = add_decay(g, p, c.decay);
-    buffer = c.momentum * buffer + c.intake * g;
-    p = p - c.lr * (c.nesterov ? g + c.momentum * buffer : buffer);
+    p = p - c.lr * c.momentum.follow(state[0], add_decay(g, p, c.decay));
   }
 };
 

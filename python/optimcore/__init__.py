@@ -3,12 +3,14 @@
 from . import _core
 from ._group import Group
 from ._norms import global_norm
-from ._optimizers import SGD, Adam, AdamW
+from ._optimizers import LAMB, LARS, SGD, Adam, AdamW
 from ._runtime import cuda_available, get_num_threads, set_num_threads
 
 __version__: str = _core.version
 
 __all__ = [
+    "LAMB",
+    "LARS",
     "SGD",
     "Adam",
     "AdamW",

@@ -41,7 +41,7 @@ class Optimizer:
     )
 
     _rule: ClassVar[str]
-    #: Flags that decide what the state means, and so cannot change.
+    #: Options that decide what the state means, and so cannot change.
     _fixed: ClassVar[tuple[str, ...]] = ()
 
     def _start(self, arguments: Mapping[str, Any]) -> None:
@@ -173,7 +173,7 @@ class Optimizer:
         for position in positions:
             now = self._resolved(position)
             for name in self._fixed:
-                if bool(now[name]) != bool(self._born[position][name]):
+                if now[name] != self._born[position][name]:
                     raise ValueError(f"{self._rule}: {name} cannot change: it needs other state")
             self._engine.check_group({}, [now], position)
 

@@ -98,3 +98,27 @@ TEST(ragged_and_reversed_tensors) {
     }
   }
 }
+
+TEST(lamb_and_lars_take_their_norms_over_all_shards) {
+  const Weight lamb({30}, {1}), lars({3}, {4});
+  oc::step(std::vector{lamb.parameter()},
+           oc::LAMBOptions{.lr = 0.01, .weight_decay = 0, .max_trust_ratio = INFINITY}, {},
+           with_other_rank({40 * 40, 1}));
+  oc::step(std::vector{lars.parameter()},
+           oc::LARSOptions{.lr = 1, .weight_decay = 0.1, .trust_coefficient = 0.01}, {},
+           with_other_rank({4 * 4, 3 * 3}));
+  CHECK(near(lamb.value, {29.64645}) && near(lars.value, {2.960909}));
+}
+
+TEST(trust_ratios_of_tensors_that_span_several_blocks) {
+  for (const std::size_t size : {1, 1023, 12289, 70001, 70004}) {
+    const std::vector<float> twos(size, 2), ones(size, 1);
+    const Weight lamb(twos, ones), lars(twos, ones);
+    oc::step(std::vector{lamb.parameter()}, oc::LAMBOptions{.lr = 0.25});
+    oc::step(
+        std::vector{lars.parameter()},
+        oc::LARSOptions{.lr = 1, .trust_coefficient = 0.25, .variant = oc::LARSVariant::optax});
+    const std::vector<double> expected(size, 1.5);
+    CHECK(near(lamb.value, expected) && near(lars.value, expected));
+  }
+}

@@ -1,0 +1,101 @@
+// The two passes of a rule with a trust ratio (rules/trust.h), and the decision between them.
+#pragma once
+
+#include "kernels/step.h"
+#include "rules/trust.h"
+
+namespace optimcore::detail {
+
+template <class Rule>
+inline constexpr bool kAdvancesFirst =
+    requires(Moments<float> state, typename Rule::template Coefficients<float> c) {
+      Rule::advance(0.0F, state, c);
+    };
+
+/// Moves the moments, if the rule does that first, and measures the weight and the direction.
+/// Given a tile of on-chip memory, it leaves the direction there.
+template <class Rule>
+struct Advance : StepKernel<Rule> {
+  using Reducer = Squares;
+  static constexpr int kSums = 2;
+  static constexpr int kDepth = kAdvancesFirst<Rule> ? 1 : 2;
+
+  template <class At, class Constants, class Accumulators, class... Tile>
+  OPTIMCORE_KERNEL void operator()(const At& at, const Constants& c, Accumulators& sums,
+                                   Tile... tile) const {
+    constexpr int kMoments = kAdvancesFirst<Rule> ? Rule::kMoments : 0;
+    auto moments = load_moments<kMoments>(at);
+    const auto raw = load(at, kGrad);
+    const auto p = load_weight(at, kWeight, kMaster);
+    const auto g = c.grad.times(raw);
+    if constexpr (kAdvancesFirst<Rule>) Rule::advance(g, moments, c.rule);
+    store_moments<kMoments>(at, moments);
+    const auto u = at.without_padding(Rule::direction(p, g, moments, c.rule));
+    (at.keep(tile, u), ...);
+    sums[0].add(p);
+    sums[1].add(u);
+  }
+};
+
+/// Turns an item's two sums into its ratio.
+template <class Rule>
+struct Settle {
+  using Reducer = Squares;
+
+  const Member* members;
+  const typename Rule::Options* groups;
+  const double* squares;
+  double* ratios;
+
+  OPTIMCORE_KERNEL void report(double /*total*/) const {}
+  OPTIMCORE_KERNEL void operator()(double /*total*/, std::uint32_t item) const {
+    const auto& options = groups[members[item].group];
+    const double* pair = squares + 2 * std::size_t{item};
+    ratios[item] = Rule::ratio(options, read(options.lr), sqrt(pair[0]), sqrt(pair[1]));
+  }
+};
+
+/// Moves the weight. It works the direction out again, to the same bits, unless it is `kKept`.
+template <class Rule, bool kKept = false>
+struct Finish : StepKernel<Rule> {
+  static constexpr int kDepth = kKept ? (kAdvancesFirst<Rule> ? 3 : 2) : 1;
+
+  const double* ratios;
+
+  template <class T>
+  OPTIMCORE_KERNEL auto constants(std::uint32_t item) const {
+    struct WithRatio : Orders<Rule>::template Constants<T> {
+      T ratio;
+    };
+    return WithRatio{StepKernel<Rule>::template constants<T>(item), static_cast<T>(ratios[item])};
+  }
+
+  template <class At, class Constants, class... Tile>
+  OPTIMCORE_KERNEL void operator()(const At& at, const Constants& c, Tile... tile) const {
+    constexpr bool kFirst = kAdvancesFirst<Rule>;
+    auto moments = load_moments < kFirst && kKept ? 0 : Rule::kMoments > (at);
+    typename At::V u(0);
+    if constexpr (!kFirst && !kKept) u = load(at, kGrad);
+    auto p = load_weight(at, kWeight, kMaster);
+    if constexpr (kKept) {
+      u = at.recall(tile...);
+    } else {
+      u = Rule::direction(p, c.grad.times(u), moments, c.rule);
+    }
+    Rule::finish(p, u, moments, c.rule, c.ratio);
+    store_weight(at, kWeight, kMaster, p);
+    store_moments<kFirst ? 0 : Rule::kMoments>(at, moments);
+  }
+};
+
+/// Everything that the two passes of one step need.
+template <class Rule>
+struct TrustStep {
+  Advance<Rule> advance;
+  Settle<Rule> settle;
+  Finish<Rule> finish;
+  Pass<kStepOperands> pass;
+  Sums sums;
+};
+
+}  // namespace optimcore::detail
