@@ -27,6 +27,7 @@ ArrayKind classify(py::handle type) {
   kind.first_class = py::hasattr(kind.library, "empty");
   kind.is_numpy = library == "numpy";
   kind.is_torch = library == "torch";
+  if (kind.is_torch) kind.is_neg = type.attr("is_neg");
   kind.exchange = exchange_api(py::getattr(found, "exchange"));
   return kind;
 }
@@ -69,7 +70,7 @@ void check_torch_storage(py::handle tensor, const Tensor& view, const Checker& c
   static const py::handle kStorageOffset = interned("storage_offset");
   const auto address = reinterpret_cast<std::uintptr_t>(view.data);
   if (address >= std::uintptr_t{1} << 40 || view.size() == 0) return;
-  if (address == call_method(tensor, kStorageOffset).cast<std::uintptr_t>() * size_of(view.dtype)) {
+  if (address == tensor.attr(kStorageOffset)().cast<std::uintptr_t>() * size_of(view.dtype)) {
     check.fail(name, "has no memory: its storage was freed, or never allocated");
   }
 }
@@ -78,8 +79,8 @@ void check_torch_storage(py::handle tensor, const Tensor& view, const Checker& c
 
 py::handle interned(const char* text) { return PyUnicode_InternFromString(text); }
 
-py::object call_method(py::handle object, py::handle method) {
-  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), method.ptr());
+py::object call_with(py::handle function, py::handle argument) {
+  PyObject* result = PyObject_CallOneArg(function.ptr(), argument.ptr());
   if (result == nullptr) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(result);
 }

@@ -11,6 +11,7 @@ namespace optimcore::bindings {
 struct ArrayKind {
   py::object library;        ///< Null if the type is not an array.
   py::object unwrap;         ///< If set, turns the object into the array to read.
+  py::object is_neg;         ///< For torch: whether a tensor is lazily negated.
   std::string refusal;       ///< If set, why the type cannot be read.
   std::string immutable;     ///< If set, why it cannot be written to.
   bool first_class = false;  ///< Whether we know its allocator and its current stream.
@@ -31,6 +32,6 @@ py::object read_array(py::handle array, const ArrayKind& kind, Tensor& out, cons
 /// A string that Python looks attributes up by quickly. It is never freed.
 py::handle interned(const char* text);
 
-py::object call_method(py::handle object, py::handle method);
+py::object call_with(py::handle function, py::handle argument);
 
 }  // namespace optimcore::bindings

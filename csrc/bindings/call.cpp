@@ -15,22 +15,30 @@ py::tuple to_tuple(const Dims& dims) {
 
 }  // namespace
 
-Call::Call(const char* operation, const Tree* tree) : check_(operation, context_) {
-  context_.name = [tree](std::string_view list, std::size_t index) {
+Call::Call(const char* operation, Paths paths, Workspace* workspace)
+    : check_(operation, context_), paths_(std::move(paths)) {
+  context_.workspace = workspace;
+  context_.name = [this](std::string_view list, std::size_t index) {
     const py::gil_scoped_acquire gil;
-    const bool in_tree = tree != nullptr && list != "groups";
-    return std::string(list) + (in_tree ? tree->path(index) : "[" + std::to_string(index) + "]");
+    const bool has_path = paths_ && list != "groups";
+    return std::string(list) + (has_path ? paths_(index) : "[" + std::to_string(index) + "]");
   };
-  context_.allocate = [this](std::size_t bytes, Device /*device*/) {
-    const py::gil_scoped_acquire gil;
-    const auto words = static_cast<std::int64_t>(detail::round_up(bytes, 8) / 8);
-    const Result scratch = empty(DType::int64, {words});
-    const auto* owner = new py::object(scratch.array);
-    return std::shared_ptr<void>(scratch.tensor.data, [owner](void* /*data*/) {
-      const py::gil_scoped_acquire gil_again;
-      delete owner;
-    });
-  };
+  context_.allocate = [this](std::size_t bytes, Device /*device*/) { return scratch(bytes); };
+}
+
+/// Called without the GIL.
+std::shared_ptr<void> Call::scratch(std::size_t bytes) {
+  const auto words = static_cast<std::int64_t>(detail::round_up(bytes, 8) / 8);
+  if (!libraries_.empty() && libraries_[0]->exchange != nullptr) {
+    // If this fails, the slow way raises the library's own error.
+    if (auto memory = allocate_words(*libraries_[0]->exchange, words, device_)) return memory;
+  }
+  const py::gil_scoped_acquire gil;
+  const Result block = empty(DType::int64, {words});
+  return {block.tensor.data, [owner = new py::object(block.array)](void* /*data*/) {
+            const py::gil_scoped_acquire gil_again;
+            delete owner;
+          }};
 }
 
 /// Replaces `array` by the plain array behind it, and returns that one's kind.
@@ -41,10 +49,10 @@ const ArrayKind& Call::resolve(py::handle& array, Use use, Name name) {
                            "must be a numpy array or a DLPack tensor, got " + type_name(array));
   }
   if (!kind.refusal.empty()) check_.fail<TypeError>(name, kind.refusal);
-  if (use == Use::write) {
+  if (use == Use::write || use == Use::rescale) {
     if (!kind.immutable.empty()) check_.fail(name, "cannot be written to: " + kind.immutable);
     if (kind.is_torch) {
-      written_torch_.append(array);
+      written_torch_.push_back(array);
       torch_ = &kind;
     }
   }
@@ -55,8 +63,8 @@ const ArrayKind& Call::resolve(py::handle& array, Use use, Name name) {
     return resolve(array, use, name);
   }
   // DLPack drops torch's lazy negation.
-  static const py::handle kIsNeg = interned("is_neg");
-  if (kind.is_torch && use != Use::measure && call_method(array, kIsNeg).ptr() == Py_True) {
+  const bool sign_matters = use == Use::read || use == Use::write;
+  if (kind.is_torch && sign_matters && call_with(kind.is_neg, array).ptr() == Py_True) {
     if (use == Use::write) check_.fail(name, "cannot be written to: it is a lazily negated view");
     array = held_.emplace_back(array.attr("resolve_neg")());
     return kind_of(array);
@@ -70,6 +78,7 @@ void Call::read(py::handle array, Use use, Name name, Tensor& out) {
     if (py::object capsule = read_array(array, kind, out, check_, name)) {
       held_.push_back(std::move(capsule));
     }
+    if (!libraries_.empty() && libraries_[0] == &kind) return;
     if (libraries_.empty()) device_ = out.device;
     const auto same = [&](const ArrayKind* other) { return other->library.is(kind.library); };
     if (out.device == device_ && std::ranges::none_of(libraries_, same))
@@ -81,9 +90,9 @@ void Call::read(py::handle array, Use use, Name name, Tensor& out) {
 
 void Call::require_whole(const char* advice) const {
   if (!shard_) return;
-  check_.fail(*shard_, std::string("is a shard of a DTensor, so a norm taken here would miss the "
-                                   "other ranks' parts: ") +
-                           advice);
+  check_.fail(
+      *shard_,
+      std::string("is a shard of a DTensor, so this would miss the other ranks' parts: ") + advice);
 }
 
 Result Call::empty(DType dtype, const Dims& shape) {
@@ -105,6 +114,9 @@ Result Call::empty(Tensor layout) {
                                             static_cast<int>(layout.dtype), device_.index()),
                 {}};
   read_array(result.array, kind_of(result.array), result.tensor, check_, {"a new array"});
+  if (!device_.is_cuda()) {
+    detail::ask_for_huge_pages(result.tensor.data, layout.size() * size_of(layout.dtype));
+  }
   return result;
 }
 
@@ -138,8 +150,13 @@ void Call::run(const std::function<void(const Context&)>& work) {
     work(context_);
     if (finish) detail::Backend(device_, context_).synchronize();
   }
+  if (torch_ == nullptr) return;
   static const py::handle kWritten = interned("written");
-  if (torch_ != nullptr) torch_->library.attr(kWritten)(written_torch_);
+  const py::list written(written_torch_.size());
+  for (std::size_t i = 0; i < written_torch_.size(); ++i) {
+    PyList_SET_ITEM(written.ptr(), i, written_torch_[i].inc_ref().ptr());
+  }
+  call_with(py::getattr(torch_->library, kWritten), written);
 }
 
 py::object Call::deliver(const Result& result) const {

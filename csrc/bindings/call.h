@@ -13,6 +13,7 @@ enum class Use : std::uint8_t {
   read,
   measure,  ///< Only magnitudes matter.
   write,
+  rescale,  ///< Written by something that treats both signs alike.
 };
 
 /// A new array, and the view to fill it through.
@@ -24,8 +25,10 @@ struct Result {
 /// The first array read decides the device, the stream and the library of the results.
 class Call {
  public:
-  /// `tree` gives the paths by which errors name list entries.
-  Call(const char* operation, const Tree* tree);
+  /// Gives the paths by which errors name list entries.
+  using Paths = std::function<std::string(std::size_t)>;
+
+  explicit Call(const char* operation, Paths paths = {}, Workspace* workspace = nullptr);
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
 
@@ -39,7 +42,7 @@ class Call {
   }
   /// For a call that only checks that it could write.
   void forget_writes() { torch_ = nullptr; }
-  /// Refuses to take a norm if part of a tensor that was read is on another rank.
+  /// Refuses to go on if part of a tensor that was read is on another rank.
   void require_whole(const char* advice) const;
 
   /// Uninitialised, with the shape, dtype and strides of `layout`.
@@ -53,16 +56,22 @@ class Call {
 
  private:
   const ArrayKind& resolve(py::handle& array, Use use, Name name);
+  std::shared_ptr<void> scratch(std::size_t bytes);
   void* stream_of(const ArrayKind& kind) const;
 
   Context context_;
   Checker check_;
+  Paths paths_;
   Device device_;
   std::vector<const ArrayKind*> libraries_;  ///< One kind for each. The first leads.
   std::vector<py::object> held_;
-  py::list written_torch_;
+  std::vector<py::handle> written_torch_;
   const ArrayKind* torch_ = nullptr;
   std::optional<Name> shard_;
 };
+
+inline Call::Paths paths_in(const Tree* tree) {
+  return [tree](std::size_t leaf) { return tree->path(leaf); };
+}
 
 }  // namespace optimcore::bindings

@@ -96,10 +96,11 @@ void from_dlpack(const DLTensor& source, Tensor& out, const Checker& check, Name
     return;
   }
   out.strides.resize(source.ndim);
+  std::int64_t* strides = out.strides.begin();
+  // Unsigned, because the stride of an axis of length 1 may be anything.
+  const std::uint64_t bytes = size_of(out.dtype);
   for (int axis = 0; axis < source.ndim; ++axis) {
-    // Unsigned, because the stride of an axis of length 1 may be anything.
-    const auto elements = static_cast<std::uint64_t>(source.strides[axis]);
-    out.strides[axis] = static_cast<std::int64_t>(elements * size_of(out.dtype));
+    strides[axis] = static_cast<std::int64_t>(bytes * source.strides[axis]);
   }
 }
 
@@ -121,6 +122,16 @@ void from_capsule(py::handle capsule, Tensor& out, const Checker& check, Name na
   from_dlpack(managed->dl_tensor, out, check, name);
   out.writable =
       (managed->flags & (DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED)) == 0;
+}
+
+std::shared_ptr<void> allocate_words(const DLPackExchangeAPI& api, std::int64_t words,
+                                     Device device) {
+  DLTensor wanted{nullptr, to_dlpack(device), 1, {kDLInt, 64, 1}, &words, nullptr, 0};
+  DLManagedTensorVersioned* managed = nullptr;
+  const auto ignore = [](void* /*context*/, const char* /*kind*/, const char* /*message*/) {};
+  if (api.managed_tensor_allocator(&wanted, &managed, nullptr, ignore) != 0) return nullptr;
+  return {static_cast<char*>(managed->dl_tensor.data) + managed->dl_tensor.byte_offset,
+          [managed](void* /*data*/) { managed->deleter(managed); }};
 }
 
 void bind_buffer(py::module_& module) {

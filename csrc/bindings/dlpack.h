@@ -21,6 +21,10 @@ void from_dlpack(const DLTensor& source, Tensor& out, const Checker& check, Name
 /// The capsule is not consumed: the view is valid for as long as the caller holds on to it.
 void from_capsule(py::handle capsule, Tensor& out, const Checker& check, Name name);
 
+/// 8-byte words from a library's allocator, without Python or the GIL. Null if that fails.
+std::shared_ptr<void> allocate_words(const DLPackExchangeAPI& api, std::int64_t words,
+                                     Device device);
+
 /// Memory of our own, for libraries whose allocator we do not know. It is a DLPack producer.
 struct Buffer {
   std::shared_ptr<void> memory;

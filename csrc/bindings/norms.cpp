@@ -8,7 +8,7 @@ namespace {
 
 py::object global_norm(const py::object& root) {
   const Tree tree(root, "global_norm: tree");
-  Call call("global_norm", &tree);
+  Call call("global_norm", paths_in(&tree));
   std::vector<Tensor> tensors;
   tensors.reserve(tree.leaves().size());
   DType dtype = DType::float32;

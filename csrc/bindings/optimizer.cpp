@@ -21,7 +21,7 @@ class Engine {
   /// `groups` starts with the present groups; `membership` is for the new leaves.
   void extend(std::shared_ptr<Tree> tree, const std::vector<std::size_t>& membership,
               const py::dict& defaults, const py::list& groups) {
-    Call call(rule_->name(), tree.get());
+    Call call(rule_->name(), paths_in(tree.get()));
     const Leaves& leaves = tree->leaves();
     if (leaves.empty()) call.check().fail({"params"}, "must hold at least one array");
     const std::size_t first = params_.size();
@@ -50,6 +50,7 @@ class Engine {
       dtypes.push_back(params[i].value.dtype);
     }
     state_.extend(call, std::span(params).subspan(first), specs, first);
+    if (first == 0) never_skipped_ = call.empty(DType::boolean);
     params_ = std::move(params);
     moments_ = std::move(moments);
     dtypes_ = std::move(dtypes);
@@ -59,7 +60,7 @@ class Engine {
 
   /// Refuses hyperparameters that are invalid, or need state that group `group` does not have.
   void check_group(const py::dict& defaults, const py::list& overrides, std::size_t group) const {
-    Call call(rule_->name(), tree_.get());
+    Call call(rule_->name(), paths_in(tree_.get()));
     anchor(call);
     const auto needed =
         rule_->check(call, defaults, overrides, moments_.size() > 1 ? group : Name::kWhole);
@@ -86,7 +87,7 @@ class Engine {
   py::tuple step(const py::object& grads, const py::dict& defaults, const py::list& groups,
                  const py::object& max_grad_norm, const py::object& skip_nonfinite,
                  const py::object& grad_scale, const py::object& grad_norm) {
-    Call call(rule_->name(), tree_.get());
+    Call call(rule_->name(), paths_in(tree_.get()), &workspace_);
     const Leaves leaves = tree_->match(grads, grads_label_);
     const DType norm_dtype = read_tensors(call, leaves);
 
@@ -98,7 +99,7 @@ class Engine {
       if (!options.grad_norm) call.require_whole("pass the whole norm as grad_norm");
       options.norm_out = norm.emplace(call.empty(norm_dtype)).tensor;
     }
-    const Result skipped = call.empty(DType::boolean);
+    const Result skipped = options.skip_nonfinite ? call.empty(DType::boolean) : never_skipped_;
     options.skipped_out = static_cast<bool*>(skipped.tensor.data);
     options.step_count = state_.step_count();
     rule_->step(call, params_, defaults, groups, options);
@@ -106,7 +107,7 @@ class Engine {
   }
 
   py::object step_count() const {
-    Call call(rule_->name(), tree_.get());
+    Call call(rule_->name(), paths_in(tree_.get()));
     anchor(call);
     const Result count = call.empty(DType::int64);
     call.run([&](const Context& context) {
@@ -117,7 +118,7 @@ class Engine {
   }
 
   void reset() const {
-    Call call(rule_->name(), tree_.get());
+    Call call(rule_->name(), paths_in(tree_.get()));
     anchor(call);
     state_.clear(call);
   }
@@ -134,7 +135,7 @@ class Engine {
   py::list blank_copies() const { return state_.blank_copies(); }
 
   void transfer(const py::list& copies, bool to_host) const {
-    Call call(rule_->name(), tree_.get());
+    Call call(rule_->name(), paths_in(tree_.get()));
     anchor(call);
     state_.transfer(call, copies, to_host);
   }
@@ -188,6 +189,8 @@ class Engine {
   std::vector<DType> dtypes_;                 ///< What each parameter's state was made for.
   std::vector<detail::MomentNames> moments_;  ///< What each group was given.
   State state_;
+  Result never_skipped_;  ///< The answer of every step that cannot skip.
+  Workspace workspace_;
 };
 
 }  // namespace

@@ -40,7 +40,7 @@ double read_number(const Checker& check, py::handle value, Name name) {
   if (PyFloat_Check(value.ptr())) return PyFloat_AS_DOUBLE(value.ptr());
   if (PyLong_CheckExact(value.ptr())) return py::float_(py::reinterpret_borrow<py::object>(value));
   // It may be on any device, so it is read in a call of its own.
-  Call own(check.operation(), nullptr);
+  Call own(check.operation());
   const std::optional<Scalar> found = locate(own, value, name);
   if (!found) return convert(check, value, name);
   double bytes = 0;

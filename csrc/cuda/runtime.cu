@@ -79,6 +79,15 @@ int exchange_device(int device) {
 
 void restore_device(int device) noexcept { cudaSetDevice(device); }
 
+std::optional<std::uint64_t> identity_unless_capturing(void* stream) {
+  cudaStreamCaptureStatus capture{};
+  check(cudaStreamIsCapturing(as_stream(stream), &capture));
+  if (capture != cudaStreamCaptureStatusNone) return std::nullopt;
+  unsigned long long identity = 0;
+  check(cudaStreamGetId(as_stream(stream), &identity));
+  return identity;
+}
+
 std::shared_ptr<void> allocate_in_order(std::size_t bytes, void* stream) {
   void* data = nullptr;
   check_allocation(cudaMallocAsync(&data, bytes, as_stream(stream)));

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
+#include <optional>
 
 #include "optimcore/runtime.h"
 
@@ -17,6 +19,9 @@ CudaStatus status();
 int exchange_device(int device);
 /// Makes a device current that was current before, which cannot fail in a way that matters.
 void restore_device(int device) noexcept;
+
+/// A number that no other stream has or will have, unlike its handle.
+std::optional<std::uint64_t> identity_unless_capturing(void* stream);
 
 /// Memory that is freed in `stream`'s order, so it may be dropped while work on it is pending.
 std::shared_ptr<void> allocate_in_order(std::size_t bytes, void* stream);

@@ -44,11 +44,11 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   if (threadIdx.x == 0 && last) {
     step.settle(0, item);
     __threadfence();
-    atomicOr(rendezvous.signals + item, kSettled);
+    atomicOr(rendezvous.counters + 1 + item, kSettled);
     ready = true;
   } else if (threadIdx.x == 0 && fits) {
-    ready = await_ratio(rendezvous.signals + item);
-    if (!ready) rendezvous.deferred[atomicAdd(rendezvous.deferred_count, 1)] = blockIdx.x;
+    ready = await_ratio(rendezvous.counters + 1 + item);
+    if (!ready) rendezvous.deferred[atomicAdd(rendezvous.counters, 1)] = blockIdx.x;
   }
   if (!fits || __syncthreads_or(ready) == 0) return;
   const Finish<Rule, true> finish{{{}, step.finish.orders}, step.finish.ratios};
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 template <class Rule>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     finish_deferred(const TrustStep<Rule> step, const Rendezvous rendezvous) {
-  for (std::uint32_t i = blockIdx.x; i < *rendezvous.deferred_count; i += gridDim.x) {
+  for (std::uint32_t i = blockIdx.x; i < *rendezvous.counters; i += gridDim.x) {
     const std::uint32_t chunk = rendezvous.deferred[i];
     sweep(step.finish, step.pass, chunk_in(step.pass, item_of(step.pass, chunk), chunk));
   }

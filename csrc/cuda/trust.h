@@ -12,10 +12,9 @@
 
 namespace optimcore::detail::cuda {
 
-/// The blocks' scratch. The counters start as zeros.
+/// The blocks' scratch.
 struct Rendezvous {
-  std::uint32_t* signals;  ///< For each item.
-  std::uint32_t* deferred_count;
+  std::uint32_t* counters;  ///< How many chunks are deferred, then a signal for each item. Zeroed.
   std::uint32_t* deferred;  ///< Room for every chunk.
   std::int64_t capacity;    ///< The elements of the largest tensor that may wait on chip.
 };

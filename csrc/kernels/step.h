@@ -61,8 +61,10 @@ struct DecideStep {
   const Member* members;
   const typename Rule::Options* groups;
   Orders<Rule>* orders;
+  std::uint32_t* counters;  ///< To clear for later passes, if any: one, and one for each item.
 
   OPTIMCORE_KERNEL void report(double squares) const {
+    if (counters != nullptr) counters[0] = 0;
     const bool skipped = verdict.skips(squares);
     verdict.norm_out.write(verdict.norm(squares));
     if (verdict.skipped_out != nullptr) *verdict.skipped_out = skipped;
@@ -70,6 +72,7 @@ struct DecideStep {
   }
 
   OPTIMCORE_KERNEL void operator()(double squares, std::uint32_t item) const {
+    if (counters != nullptr) counters[1 + item] = 0;
     const Member member = members[item];
     Orders<Rule>& order = orders[item];
     order.idle = member.step == nullptr || verdict.skips(squares);

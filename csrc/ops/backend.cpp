@@ -23,6 +23,16 @@ bool cuda_available() { return !cuda_status().devices.empty(); }
 
 namespace detail {
 
+constexpr std::size_t kHugePage = std::size_t{2} << 20;
+
+void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  if (bytes < 2 * kHugePage) return;
+  const std::size_t lead = -reinterpret_cast<std::uintptr_t>(data) % kHugePage;
+  madvise(static_cast<char*>(data) + lead, (bytes - lead) / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+}
+
 Backend::Backend(Device device, const Context& context) : device_(device), context_(context) {
   if (!is_cuda()) {
     cpu::current_isa();  // Throws here, if at all, and not half way through a step.
@@ -57,22 +67,16 @@ std::shared_ptr<void> Backend::allocate_lasting(std::size_t bytes) const {
     if (is_cuda()) return cuda::allocate(bytes);
   }
   constexpr std::align_val_t kCacheLine{64};
-  return {::operator new(bytes, kCacheLine),
-          [=](void* held) { ::operator delete(held, kCacheLine); }};
+  void* data = ::operator new(bytes, kCacheLine);
+  ask_for_huge_pages(data, bytes);
+  return {data, [=](void* held) { ::operator delete(held, kCacheLine); }};
 }
 
 void Backend::fill_zero(void* data, std::size_t bytes) const {
   if constexpr (cuda::kBuilt) {
     if (is_cuda()) return cuda::fill_zero(data, bytes, stream());
   }
-  constexpr std::size_t kHugePage = std::size_t{2} << 20;
   char* start = static_cast<char*>(data);
-#ifdef MADV_HUGEPAGE
-  if (bytes >= 2 * kHugePage) {
-    const std::size_t lead = -reinterpret_cast<std::uintptr_t>(data) % kHugePage;
-    madvise(start + lead, (bytes - lead) / kHugePage * kHugePage, MADV_HUGEPAGE);
-  }
-#endif
   const auto pages = static_cast<std::uint32_t>(round_up(bytes, kHugePage) / kHugePage);
   const cpu::Split split{threads_, static_cast<std::int64_t>(bytes)};
   cpu::parallel_for(pages, split, [&](std::size_t begin, std::size_t end) {

@@ -13,6 +13,9 @@ constexpr std::size_t round_up(std::size_t size, std::size_t multiple) {
   return (size + multiple - 1) / multiple * multiple;
 }
 
+/// Makes the first touch of a large, new block of host memory cheap, where the system allows.
+void ask_for_huge_pages(void* data, std::size_t bytes);
+
 /// While it lives, the device is current and the floating-point mode is the standard one.
 class Backend {
  public:
@@ -21,6 +24,7 @@ class Backend {
   Backend(const Backend&) = delete;
   Backend& operator=(const Backend&) = delete;
 
+  Device device() const { return device_; }
   bool is_cuda() const { return device_.is_cuda(); }
   int threads() const { return threads_; }
   void* stream() const { return context_.stream; }
@@ -29,7 +33,7 @@ class Backend {
   std::shared_ptr<void> allocate(std::size_t bytes) const;
   /// Memory of our own that may outlive the stream.
   std::shared_ptr<void> allocate_lasting(std::size_t bytes) const;
-  /// Also asks for huge pages, and spreads the first touch over the threads that will use them.
+  /// Spreads the first touch over the threads that will use them.
   void fill_zero(void* data, std::size_t bytes) const;
   /// Within the device, or between it and the host.
   void copy(void* to, const void* from, std::size_t bytes) const;

@@ -4,7 +4,7 @@
 // allocation and one upload and sets the declared pointers, and then runs its passes.
 #pragma once
 
-#include <deque>
+#include <list>
 #include <vector>
 
 #include "cpu/drivers.h"
@@ -23,7 +23,9 @@ class Executor : public Backend {
   };
 
  public:
-  using Backend::Backend;
+  Executor(Device device, const Context& context) : Backend(device, context) {
+    sections_.reserve(24);
+  }
 
   /// `pointer` will lead to `values`, or to the device's copy of them. Both must stay in place.
   template <class T>
@@ -37,7 +39,7 @@ class Executor : public Backend {
     declare(&pointer, nullptr, count * sizeof(T));
   }
 
-  /// `pointer` will lead to `count` zeros.
+  /// `pointer` will lead to `count` zeros, which kernels must leave as zeros.
   void reserve_zeros(std::uint32_t*& pointer, std::size_t count) {
     declare(&pointer, tables_.emplace_back(count).data(), count * sizeof(std::uint32_t));
   }
@@ -115,13 +117,17 @@ class Executor : public Backend {
     stage(pass.first_chunk, first_chunk);
   }
 
+  /// Gives each section its offset, copies the tables to upload, and returns the size of all.
+  std::size_t lay_out(std::vector<char>& image);
+  /// The context's workspace, with at least `bytes` of memory, if this call can use it.
+  Workspace::Contents* fit_workspace(std::size_t bytes) const;
   static void check_chunk_count(std::int64_t chunks);
   void declare(void* pointer, const void* source, std::size_t bytes) {
     sections_.push_back({pointer, source, bytes});
   }
 
   std::vector<Section> sections_;
-  std::deque<std::vector<std::uint32_t>> tables_;
+  std::list<std::vector<std::uint32_t>> tables_;
   std::shared_ptr<void> memory_;
 };
 

@@ -10,6 +10,17 @@
 
 namespace optimcore::detail {
 
+/// Whether it is C-contiguous, which nearly all tensors are and which is quick to see.
+inline bool is_row_major(const Tensor& tensor) {
+  const std::int64_t* shape = tensor.shape.begin();
+  const std::int64_t* strides = tensor.strides.begin();
+  std::int64_t expected = size_of(tensor.dtype);
+  for (std::size_t axis = tensor.shape.size(); axis-- > 0; expected *= shape[axis]) {
+    if (strides[axis] != expected && shape[axis] != 1) return false;
+  }
+  return true;
+}
+
 /// The axes longer than 1, innermost first. The strides of the others mean nothing.
 class AxisOrder {
  public:
@@ -28,6 +39,15 @@ class AxisOrder {
 
   int size() const { return size_; }
   int operator[](int k) const { return axes_[k]; }
+
+  /// Moves the axes that are `chosen` to the inside, and keeps the order otherwise.
+  template <class Chosen>
+  void move_inwards(Chosen chosen) {
+    int* next = axes_.data();
+    for (int* axis = next; axis != axes_.data() + size_; ++axis) {
+      if (chosen(*axis)) std::rotate(next++, axis, axis + 1);
+    }
+  }
 
   /// Whether `tensor`'s elements follow each other without a gap when walked in this order.
   bool is_contiguous(const Tensor& tensor) const {

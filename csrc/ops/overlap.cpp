@@ -96,36 +96,53 @@ bool same_view(const Tensor& a, const Tensor& b) {
   return true;
 }
 
-Footprint::Extent Footprint::extent_of(Name name, const Tensor& tensor) {
+Span span_of(const Tensor& tensor) {
   const auto first = reinterpret_cast<std::uintptr_t>(tensor.data);
-  Extent extent{first, first + size_of(tensor.dtype), &tensor, name};
-  for (std::size_t axis = 0; axis < tensor.shape.size(); ++axis) {
-    const std::int64_t span = tensor.strides[axis] * (tensor.shape[axis] - 1);
-    (span < 0 ? extent.begin : extent.end) += span;
+  Span span{first, first + size_of(tensor.dtype)};
+  const std::int64_t* stride = tensor.strides.begin();
+  for (const std::int64_t length : tensor.shape) {
+    if (length == 0) return {};
+    const std::uintptr_t reach = static_cast<std::uintptr_t>(*stride) * (length - 1);
+    (*stride++ < 0 ? span.begin : span.end) += reach;
   }
-  return extent;
+  return span;
+}
+
+Territory::Territory(std::vector<Span> spans) {
+  std::ranges::stable_sort(spans, {}, &Span::begin);
+  for (const Span span : spans) {
+    if (spans_.empty() || span.begin > spans_.back().end) spans_.push_back(span);
+    spans_.back().end = std::max(spans_.back().end, span.end);
+  }
+}
+
+bool Territory::touches(Span span) const {
+  const auto after = std::ranges::upper_bound(spans_, span.begin, {}, &Span::end);
+  return after != spans_.end() && after->touches(span);
 }
 
 void Footprint::write(Name name, const Tensor& tensor) {
-  const bool empty = tensor.size() == 0;
-  if (!empty && overlaps_itself(tensor)) {
+  const Span span = span_of(tensor);
+  const bool empty = span.begin == span.end;
+  if (!empty && !is_row_major(tensor) && overlaps_itself(tensor)) {
     check_.fail(name, "cannot be written to: it is broadcast, or its elements overlap");
   }
   if (!tensor.writable) check_.fail(name, "cannot be written to: it is read-only");
-  if (!empty) writes_.push_back(extent_of(name, tensor));
+  if (!empty) writes_.push_back({span, &tensor, name});
 }
 
 void Footprint::write(Name name, void* data, std::size_t bytes) {
   const auto begin = reinterpret_cast<std::uintptr_t>(data);
-  if (data != nullptr) writes_.push_back({begin, begin + bytes, nullptr, name});
+  if (data != nullptr) writes_.push_back({{begin, begin + bytes}, nullptr, name});
 }
 
 void Footprint::read(Name name, const Tensor& tensor) {
-  if (tensor.size() != 0) reads_.push_back(extent_of(name, tensor));
+  const Span span = span_of(tensor);
+  if (span.begin != span.end) reads_.push_back({span, &tensor, name});
 }
 
 void Footprint::check_pair(const Extent& a, const Extent& b) const {
-  if (a.end <= b.begin || b.end <= a.begin) return;
+  if (!a.touches(b)) return;
   // Count up from a's lowest byte and down from b's highest: do the two ever meet?
   Reach reach;
   for (const Extent* extent : {&a, &b}) {

@@ -11,6 +11,27 @@ namespace optimcore::detail {
 /// Whether two views name the same elements in the same order.
 bool same_view(const Tensor& a, const Tensor& b);
 
+/// A range of addresses.
+struct Span {
+  std::uintptr_t begin = 0;
+  std::uintptr_t end = 0;
+
+  bool touches(Span other) const { return begin < other.end && other.begin < end; }
+};
+
+/// From a valid tensor's lowest byte to its highest.
+Span span_of(const Tensor& tensor);
+
+/// The addresses that any of some spans covers.
+class Territory {
+ public:
+  explicit Territory(std::vector<Span> spans = {});
+  bool touches(Span span) const;
+
+ private:
+  std::vector<Span> spans_;  ///< In order, and apart.
+};
+
 /// The memory that one call touches. The tensors must be valid, and outlive it.
 class Footprint {
  public:
@@ -27,15 +48,14 @@ class Footprint {
   /// Refuses a target that shares a byte with another, or with anything read.
   void check_disjoint();
 
+  std::vector<Span> targets() const { return {writes_.begin(), writes_.end()}; }
+
  private:
-  struct Extent {
-    std::uintptr_t begin;
-    std::uintptr_t end;
+  struct Extent : Span {
     const Tensor* tensor;  ///< Null for a run of bytes.
     Name name;
   };
 
-  static Extent extent_of(Name name, const Tensor& tensor);
   void check_pair(const Extent& a, const Extent& b) const;
 
   const Checker& check_;

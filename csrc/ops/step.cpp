@@ -1,13 +1,39 @@
 #include "optimcore/step.h"
 
 #include "ops/options.h"
-#include "ops/step_plan.h"
 #include "ops/update.h"
+#include "ops/workspace.h"
 #include "rules/list.h"
 
 namespace optimcore {
 
 using namespace detail;
+
+namespace {
+
+Verdict verdict_for(Checker& check, const StepOptions& options) {
+  Verdict verdict{};
+  if (options.norm_out) verdict.norm_out = check.output({"norm_out"}, *options.norm_out, {});
+  verdict.grad_scale = check.scalar({"grad_scale"}, options.grad_scale.value_or(1.0), kPositive);
+  if (options.grad_norm) {
+    // NaN is a norm like any other: it is how a caller reports a bad gradient in some shard.
+    const Scalar& norm = *options.grad_norm;
+    const bool on_host =
+        norm.data == nullptr || (!norm.device.is_cuda() && is_floating(norm.dtype));
+    verdict.given_norm = on_host && std::isnan(read(norm))
+                             ? Scalar(read(norm))
+                             : check.scalar({"grad_norm"}, norm, kLimit);
+    verdict.norm_is_given = true;
+  }
+  verdict.max_norm = options.max_grad_norm.value_or(kInfinity);
+  check.number({"max_grad_norm"}, verdict.max_norm, kLimit);
+  verdict.skip_nonfinite = options.skip_nonfinite;
+  verdict.skipped_out = options.skipped_out;
+  verdict.step_count = options.step_count;
+  return verdict;
+}
+
+}  // namespace
 
 template <class Options>
 StateSpec state_spec(const Options& options, DType weight) {
@@ -21,7 +47,13 @@ void step(std::span<const Parameter> params, const std::vector<Options>& groups,
   Checker check(Rule::name, context);
   std::vector<MomentNames> moments(groups.size());
   std::ranges::transform(groups, moments.begin(), Rule::moments);
-  const StepPlan plan = plan_step(check, params, moments, options);
+  StepPlan own_plan;
+  StepPlan& plan = context.workspace != nullptr ? context.workspace->contents().step : own_plan;
+  plan.update(check, params, moments, options);
+  DecideStep<Rule> decision{};
+  decision.verdict = verdict_for(check, options);
+  const bool measures =
+      !options.grad_norm && (options.max_grad_norm || options.skip_nonfinite || options.norm_out);
   std::vector<Options> hyperparameters(groups.size());
   for (std::size_t g = 0; g < groups.size(); ++g) {
     hyperparameters[g] = checked<Rule>(check, groups[g], groups.size() > 1 ? g : Name::kWhole);
@@ -30,17 +62,15 @@ void step(std::span<const Parameter> params, const std::vector<Options>& groups,
   Executor executor(check.device(), context);
   Pass<kStepOperands> measure{};
   Sums squares{};
-  DecideStep<Rule> decision{};
-  if (plan.measures) executor.plan_reduce<MeasureGrads>(measure, squares, plan.work);
-  Update<Rule> update(executor, plan.work);
+  if (measures) executor.plan_reduce<MeasureGrads>(measure, squares, plan.work);
+  Update<Rule> update(executor, plan.work, decision);
   executor.stage(decision.items, plan.work.items);
   executor.stage(decision.members, plan.members);
   executor.stage(decision.groups, hyperparameters);
   executor.reserve(decision.orders, params.size());
-  decision.verdict = plan.verdict;
   executor.commit();
 
-  if (plan.measures) executor.reduce(MeasureGrads{}, measure, squares);
+  if (measures) executor.reduce(MeasureGrads{}, measure, squares);
   executor.decide(decision, squares.per_item, params.size());
   update.run(executor, decision);
 }

@@ -1,26 +1,38 @@
-// The part of a step that is the same for every rule: checking it, and listing its work.
+// The part of a step that is the same for every rule: checking its tensors, and listing its work.
 #pragma once
 
 #include <span>
 #include <vector>
 
 #include "kernels/step.h"
-#include "ops/check.h"
+#include "ops/overlap.h"
 #include "ops/worklist.h"
 
 namespace optimcore::detail {
 
 StateSpec state_spec_for(const MomentNames& moments, DType weight);
 
-struct StepPlan {
+/// A plan that is used again costs little, if only the gradients' addresses have changed.
+class StepPlan {
+ public:
+  /// `moments` holds, for each group, those that its options need.
+  void update(Checker& check, std::span<const Parameter> params,
+              std::span<const MomentNames> moments, const StepOptions& options);
+
   Worklist<kStepOperands> work;
   std::vector<Member> members;
-  Verdict verdict;
-  bool measures;  ///< Whether the gradients' norm has to be measured.
-};
 
-/// `moments` holds, for each group, those that its options need.
-StepPlan plan_step(Checker& check, std::span<const Parameter> params,
-                   std::span<const MomentNames> moments, const StepOptions& options);
+ private:
+  bool note_signature(std::span<const Parameter> params, std::span<const MomentNames> moments);
+  bool follow_gradients(std::span<const Parameter> params);
+  bool is_clear(Span span) const;
+  void list_work(Checker& check, Footprint& footprint, std::span<const Parameter> params,
+                 std::span<const MomentNames> moments);
+
+  bool valid_ = false;
+  std::vector<std::uint64_t> signature_;  ///< All that the plan depends on but those addresses.
+  Territory written_;
+  std::vector<Span> gradients_;
+};
 
 }  // namespace optimcore::detail

@@ -10,7 +10,7 @@ namespace optimcore::detail {
 template <class Rule>
 class Update {
  public:
-  Update(Executor& executor, const Worklist<kStepOperands>& work) {
+  Update(Executor& executor, const Worklist<kStepOperands>& work, DecideStep<Rule>& /*decision*/) {
     executor.plan_map<Apply<Rule>>(pass_, work);
   }
 
@@ -25,7 +25,7 @@ class Update {
 template <TrustRule Rule>
 class Update<Rule> {
  public:
-  Update(Executor& executor, const Worklist<kStepOperands>& work) {
+  Update(Executor& executor, const Worklist<kStepOperands>& work, DecideStep<Rule>& decision) {
     executor.plan_reduce<Advance<Rule>>(step_.pass, step_.sums, work, cuda::kTile);
     executor.reserve(step_.settle.ratios, work.items.size());
     if (executor.has_reduce_hook()) {
@@ -33,7 +33,9 @@ class Update<Rule> {
       return;
     }
     if constexpr (cuda::kBuilt) {
-      if (executor.is_cuda()) plan_on_chip(executor, work);
+      if (!executor.is_cuda()) return;
+      executor.reserve(decision.counters, 1 + work.items.size());
+      plan_on_chip(executor, work);
     }
   }
 
@@ -41,6 +43,7 @@ class Update<Rule> {
     step_.settle = {decision.members, decision.groups, step_.sums.per_item, step_.settle.ratios};
     step_.advance.orders = step_.finish.orders = decision.orders;
     step_.finish.ratios = step_.settle.ratios;
+    rendezvous_.counters = decision.counters;
     if (executor.has_reduce_hook()) {
       // No ratio is known until the hook has seen all the sums.
       executor.reduce(step_.advance, step_.pass, step_.sums);
@@ -55,8 +58,6 @@ class Update<Rule> {
  private:
   void plan_on_chip(Executor& executor, const Worklist<kStepOperands>& work) {
     const std::int64_t capacity = rendezvous_.capacity = cuda::on_chip_capacity<Rule>();
-    executor.reserve_zeros(rendezvous_.signals, work.items.size());
-    executor.reserve_zeros(rendezvous_.deferred_count, 1);
     executor.reserve(rendezvous_.deferred, step_.pass.chunk_count);
     executor.plan_map<Finish<Rule>>(second_, work, [&](const Item<kStepOperands>& item) {
       return !cuda::fits_on_chip(item, capacity);

@@ -16,29 +16,28 @@ struct Worklist {
   std::vector<std::int64_t> walks = {0};  // Offset zero means "contiguous".
   std::int64_t elements = 0;
 
-  explicit Worklist(std::size_t expected) { items.reserve(expected); }
+  using Operands = std::array<const Tensor*, N>;
 
-  /// Adds tensors of one shape. Any but the first may be null.
-  void add(const std::array<const Tensor*, N>& operands) {
-    const AxisOrder order(*operands[0]);
-    Item<N>& item = items.emplace_back();
-    item.count = operands[0]->size();
-    item.dense = true;
-    elements += item.count;
+  explicit Worklist(std::size_t expected = 0) { items.reserve(expected); }
+
+  /// Adds tensors of one shape, in the first one's memory order. Any but the first may be null.
+  void add(const Operands& operands) {
+    const auto plain = [](const Tensor* tensor) { return !tensor || is_row_major(*tensor); };
+    if (!std::ranges::all_of(operands, plain)) return add(operands, AxisOrder(*operands[0]));
+    add_contiguous(operands);
+  }
+
+  void add(const Operands& operands, const AxisOrder& order) {
+    Item<N>& item = add_contiguous(operands);
     for (int k = 0; k < N; ++k) {
-      if (operands[k] == nullptr) continue;
-      const Tensor& tensor = *operands[k];
-      item.data[k] = static_cast<char*>(tensor.data);
-      item.dtype[k] = tensor.dtype;
-      if (tensor.device.is_cuda() && !suits_vectors(tensor)) item.dense = false;
-      if (order.is_contiguous(tensor)) continue;
+      if (operands[k] == nullptr || order.is_contiguous(*operands[k])) continue;
       if (item.walk == 0) {
         item.walk = static_cast<std::uint32_t>(walks.size());
         item.dense = false;
         walks.resize(walks.size() + N);
       }
       walks[item.walk + k] = static_cast<std::int64_t>(walks.size());
-      order.append_walk(tensor, walks);
+      order.append_walk(*operands[k], walks);
     }
   }
 
@@ -46,6 +45,21 @@ struct Worklist {
   void add_empty() { items.emplace_back(); }
 
  private:
+  Item<N>& add_contiguous(const Operands& operands) {
+    Item<N>& item = items.emplace_back();
+    item.count = operands[0]->size();
+    item.dense = true;
+    elements += item.count;
+    for (int k = 0; k < N; ++k) {
+      const Tensor* tensor = operands[k];
+      item.dtype[k] = (tensor != nullptr ? tensor : operands[0])->dtype;
+      if (tensor == nullptr) continue;
+      item.data[k] = static_cast<char*>(tensor->data);
+      if (tensor->device.is_cuda() && !suits_vectors(*tensor)) item.dense = false;
+    }
+    return item;
+  }
+
   static bool suits_vectors(const Tensor& tensor) {
     const int bytes = std::min(16, cuda::kVector * size_of(tensor.dtype));
     return (reinterpret_cast<std::uintptr_t>(tensor.data) & (bytes - 1)) == 0;

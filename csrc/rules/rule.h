@@ -87,7 +87,10 @@ struct Average {
 
 /// What undoes a running average's bias towards its zero start, after `t` samples.
 OPTIMCORE_KERNEL double bias_correction(double beta, std::int64_t t) {
-  return 1 / (1 - ::pow(beta, static_cast<double>(t)));
+  // By squaring, which is several times quicker than `pow`: every tensor has its own `t`.
+  double power = 1;
+  for (; t > 0; t /= 2, beta *= beta) power *= t % 2 != 0 ? beta : 1;
+  return 1 / (1 - power);
 }
 
 }  // namespace optimcore::detail

@@ -44,6 +44,10 @@ class Torch:
         self._device = functools.cache(lambda i: torch.device("cpu" if i < 0 else f"cuda:{i}"))
         # `Tensor.__dlpack__` is ten times slower, and refuses tensors that require a gradient.
         self.export = torch.utils.dlpack.to_dlpack
+        # Makes a backward pass through the old values fail, as after torch's own operations.
+        bump = torch.autograd.graph.increment_version
+        takes_lists = torch.__version__ >= (2, 5)
+        self.written = bump if takes_lists else lambda tensors: [bump(t) for t in tensors]
 
     def empty(self, shape: Dims, strides: Dims, dtype: int, device: int) -> Array:
         kind = self._dtypes[dtype]
@@ -52,14 +56,6 @@ class Torch:
 
     def stream(self, device: int) -> int:
         return int(self._torch.cuda.current_stream(device).cuda_stream)
-
-    def written(self, tensors: list[Array]) -> None:
-        """Makes a backward pass through the old values fail, as after torch's own operations."""
-        try:
-            self._torch.autograd.graph.increment_version(tensors)
-        except (TypeError, RuntimeError):  # Before torch 2.5 it takes one tensor.
-            for tensor in tensors:
-                self._torch.autograd.graph.increment_version(tensor)
 
 
 class CuPy:

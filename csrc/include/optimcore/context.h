@@ -21,6 +21,20 @@ struct Totals {
   Combine combine = Combine::sum;  ///< How the totals of a tensor's shards make its own.
 };
 
+/// Makes a call that is repeated cheaper, by keeping its scratch memory and what was worked out
+/// about its tensors. Results never depend on it. It serves one call at a time.
+class Workspace {
+ public:
+  Workspace();
+  ~Workspace();
+
+  struct Contents;  ///< Private to the library.
+  Contents& contents() { return *contents_; }
+
+ private:
+  std::unique_ptr<Contents> contents_;
+};
+
 /// Every member is optional. On CUDA an operation only enqueues work on `stream`: it does not
 /// wait for the GPU, and it can be captured in a graph.
 struct Context {
@@ -31,9 +45,12 @@ struct Context {
   int threads = 0;
 
   /// Supplies scratch memory, aligned to 16 bytes, at most once a call and before anything is
-  /// written. The pointer is dropped once the work is enqueued, so on CUDA the memory must not be
-  /// reused before `stream` gets there. The defaults are `new` and `cudaMallocAsync`.
+  /// written. Unless a workspace keeps it, the pointer is dropped once the work is enqueued, so on
+  /// CUDA the memory must not be reused before `stream` gets there. The defaults are `new` and
+  /// `cudaMallocAsync`.
   std::function<std::shared_ptr<void>(std::size_t bytes, Device device)> allocate;
+
+  Workspace* workspace = nullptr;
 
   /// Called after each measuring pass, for sharded tensors: replace the totals of each sharded
   /// tensor by their combination over all shards, in place and, on CUDA, in `stream`'s order.
