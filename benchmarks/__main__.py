@@ -120,7 +120,8 @@ def main() -> None:
     )
     rows: list[Row] = []
     for name in args.operations:
-        for model in args.models or list(MODELS)[: None if args.device == "cuda" else 4]:
+        fitting = list(MODELS)[: list(MODELS).index(OPERATIONS[name].largest) + 1]
+        for model in args.models or fitting[: None if args.device == "cuda" else 4]:
             for row in measure(name, model, args.peers, args.device, args.rounds):
                 rows.append(row)
                 note = f"copy {row.copy_gb_per_s:.0f} GB/s" if row.contender == OURS else ""

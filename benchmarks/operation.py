@@ -59,6 +59,8 @@ class Operation:
     dtype: Any = field(default_factory=lambda: torch.float32)
     #: Relative to the largest expected value.
     tolerance: float = 1e-4
+    #: The last model that it is run on unless one is asked for.
+    largest: str = "llama_1b"
 
 
 def is_installed(contender: str) -> bool:

@@ -7,5 +7,8 @@ namespace optimcore::bindings {
 
 void bind_optimizer(pybind11::module_& module);
 void bind_norms(pybind11::module_& module);
+void bind_clipping(pybind11::module_& module);
+void bind_batches(pybind11::module_& module);
+void bind_accumulator(pybind11::module_& module);
 
 }  // namespace optimcore::bindings

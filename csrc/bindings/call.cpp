@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/backend.h"
+#include "ops/layout.h"
 
 namespace optimcore::bindings {
 namespace {
@@ -96,7 +97,7 @@ void Call::require_whole(const char* advice) const {
 }
 
 Result Call::empty(DType dtype, const Dims& shape) {
-  return empty(view(static_cast<void*>(nullptr), dtype, shape));
+  return empty(detail::layout_of(dtype, shape));
 }
 
 Result Call::empty(Tensor layout) {

@@ -37,6 +37,11 @@ class Call {
 
   /// The view is valid while the call lives and the caller holds `array`.
   void read(py::handle array, Use use, Name name, Tensor& out);
+  /// Has `array`'s library lead, on `device`, in a call that has read nothing yet.
+  void adopt(py::handle array, Device device) {
+    libraries_.push_back(&resolve(array, Use::measure, {"params"}));
+    device_ = device;
+  }
   py::handle hold(py::handle object) {
     return held_.emplace_back(py::reinterpret_borrow<py::object>(object));
   }

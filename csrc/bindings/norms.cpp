@@ -1,31 +1,47 @@
 #include "optimcore/norms.h"
 
 #include "bindings/bind.h"
-#include "bindings/call.h"
+#include "bindings/operands.h"
+#include "bindings/values.h"
+#include "ops/layout.h"
 
 namespace optimcore::bindings {
 namespace {
 
-py::object global_norm(const py::object& root) {
-  const Tree tree(root, "global_norm: tree");
-  Call call("global_norm", paths_in(&tree));
-  std::vector<Tensor> tensors;
-  tensors.reserve(tree.leaves().size());
-  DType dtype = DType::float32;
-  for (std::size_t i = 0; i < tree.leaves().size(); ++i) {
-    if (tree.leaves()[i].is_none()) continue;
-    call.read(tree.leaves()[i], Use::measure, {"tree", i}, tensors.emplace_back());
-    call.check().floating({"tree", i}, tensors.back());
-    if (tensors.back().dtype == DType::float64) dtype = DType::float64;
-  }
-  call.require_whole("pass its local tensor, and combine the ranks' norms");
-  const Result norm = call.empty(dtype);
-  call.run([&](const Context& context) { optimcore::global_norm(tensors, norm.tensor, context); });
-  return call.deliver(norm);
+constexpr const char* kCombineRanks = "pass its local tensor, and combine the ranks' norms";
+
+template <bool kEach>
+py::object norms(const py::object& root, const py::object& ord) {
+  Operands tree(kEach ? "tensor_norms" : "global_norm", "tree", root, Use::measure);
+  Call& call = tree.call;
+  call.require_whole(kCombineRanks);
+  const double order = read_number(call.check(), ord, {"ord"});
+  const auto count = static_cast<std::int64_t>(tree.tensors.size());
+  const Result out = call.empty(tree.norm_dtype(), kEach ? Dims{count} : Dims{});
+  call.run([&](const Context& context) {
+    (kEach ? tensor_norms : global_norm)(tree.tensors, out.tensor, order, context);
+  });
+  return call.deliver(out);
+}
+
+py::object unit_norms(const py::object& array, const py::object& axis) {
+  Call call("unitwise_norm");
+  Tensor x;
+  call.read(array, Use::measure, {"x"}, x);
+  call.check().floating({"x"}, x);
+  call.require_whole(kCombineRanks);
+  const UnitAxes axes = read_axes(call.check(), axis);
+  const Result out = call.empty(detail::dense_like(x, detail::compute_dtype(x.dtype)));
+  call.run([&](const Context& context) { unitwise_norm(x, out.tensor, axes, context); });
+  return call.deliver(out);
 }
 
 }  // namespace
 
-void bind_norms(py::module_& module) { module.def("global_norm", &global_norm); }
+void bind_norms(py::module_& module) {
+  module.def("global_norm", &norms<false>);
+  module.def("tensor_norms", &norms<true>);
+  module.def("unitwise_norm", &unit_norms);
+}
 
 }  // namespace optimcore::bindings

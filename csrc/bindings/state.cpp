@@ -23,7 +23,7 @@ void zero(Call& call, std::span<const Result> blocks) {
 void State::extend(Call& call, std::span<Parameter> params, std::span<const StateSpec> specs,
                    std::size_t first) {
   // Entries lie in the order in which a step checks them, which keeps its overlap check cheap.
-  const Tensor count = view(static_cast<void*>(nullptr), DType::int64, {}, call.device());
+  const Tensor count = detail::layout_of(DType::int64, {}, call.device());
   std::vector<Entry> added;
   std::vector<std::optional<Tensor>*> homes;
   const auto add = [&](Entry entry, std::optional<Tensor>* home) {

@@ -83,6 +83,31 @@ std::size_t read_choice(const Checker& check, py::handle value, Name name,
   check.fail<TypeError>(name, problem);
 }
 
+std::int64_t read_integer(const Checker& check, py::handle value, Name name) {
+  if (PyIndex_Check(value.ptr()) != 0 && !PyBool_Check(value.ptr())) {
+    const Py_ssize_t number = PyNumber_AsSsize_t(value.ptr(), nullptr);  // Huge ones are clamped.
+    if (PyErr_Occurred() == nullptr) return number;
+    PyErr_Clear();
+  }
+  check.fail<TypeError>(name, "must be an integer, got " + type_name(value));
+}
+
+UnitAxes read_axes(const Checker& check, py::handle value) {
+  if (value.is_none()) return {};
+  if (PyUnicode_Check(value.ptr())) {
+    read_choice(check, value, {"axis"}, std::array{"rest"});
+    return {UnitAxes::Kind::rest};
+  }
+  UnitAxes axes{UnitAxes::Kind::listed};
+  const bool many = PyTuple_Check(value.ptr()) || PyList_Check(value.ptr());
+  for (const py::handle axis : many ? py::tuple(py::reinterpret_borrow<py::object>(value))
+                                    : py::tuple(py::make_tuple(value))) {
+    axes.axes.push_back(
+        std::clamp<std::int64_t>(read_integer(check, axis, {"axis"}), INT_MIN, INT_MAX));
+  }
+  return axes;
+}
+
 bool read_flag(const Checker& check, py::handle value, Name name) {
   if (PyLong_Check(value.ptr()) || type_name(value).starts_with("numpy.bool")) {
     return PyObject_IsTrue(value.ptr()) == 1;

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "bindings/call.h"
+#include "optimcore/norms.h"
 
 namespace optimcore::bindings {
 
@@ -18,6 +19,9 @@ std::array<double, 2> read_pair(const Checker& check, py::handle value, Name nam
 /// The position of a string among `names`.
 std::size_t read_choice(const Checker& check, py::handle value, Name name,
                         std::span<const char* const> names);
+/// None, "rest", an int or a sequence of ints.
+UnitAxes read_axes(const Checker& check, py::handle value);
+std::int64_t read_integer(const Checker& check, py::handle value, Name name);
 bool read_flag(const Checker& check, py::handle value, Name name);
 
 }  // namespace optimcore::bindings

@@ -3,9 +3,37 @@
 
 #include "cpu/narrow.h"
 #include "cpu/strided.h"
+#include "kernels/matrix.h"
 #include "kernels/rows.h"
 
 namespace optimcore::detail::cpu::OPTIMCORE_ISA {
+
+// AVX-512 can move just the first bytes of a register, which makes a short tail cheap.
+#if defined(__AVX512F__)
+inline constexpr bool kHasMasks = true;
+#else
+inline constexpr bool kHasMasks = false;
+#endif
+
+template <class Stored>
+OPTIMCORE_KERNEL Stored load_first([[maybe_unused]] const char* from, [[maybe_unused]] int bytes) {
+  Stored x{};
+#if defined(__AVX512F__)
+  const __m512i whole = _mm512_maskz_loadu_epi8(~0ULL >> (64 - bytes), from);
+  std::memcpy(&x.v, &whole, sizeof x);
+#endif
+  return x;
+}
+
+template <class Stored>
+OPTIMCORE_KERNEL void store_first([[maybe_unused]] char* to, [[maybe_unused]] int bytes,
+                                  [[maybe_unused]] Stored x) {
+#if defined(__AVX512F__)
+  __m512i whole{};
+  std::memcpy(&whole, &x.v, sizeof x);
+  _mm512_mask_storeu_epi8(to, ~0ULL >> (64 - bytes), whole);
+#endif
+}
 
 /// The lanes from element `index` on. A dense access is a whole register of contiguous operands;
 /// any other has `live` elements, padded with zeros, in any layout.
@@ -34,6 +62,19 @@ struct Access {
     return x;
   }
 
+  /// For each lane, the value for its column of `matrix`, or else for its row.
+  OPTIMCORE_KERNEL V spread(const Real* values, const Matrix& matrix, bool by_column) const {
+    Place place = matrix.place_of(index);
+    if (kDense && place.column + V::kCount <= matrix.columns) {
+      return by_column ? V::at(values + place.column) : V(values[place.row]);
+    }
+    V x(1);
+    for (int lane = 0; lane < live; ++lane, matrix.advance(place)) {
+      x.v[lane] = values[by_column ? place.column : place.row];
+    }
+    return x;
+  }
+
  private:
   template <class Stored>
   OPTIMCORE_KERNEL Stored get(int k) const {
@@ -41,8 +82,12 @@ struct Access {
     Stored x{};
     if constexpr (kDense) {
       std::memcpy(&x.v, item.data[k] + index * kSize, sizeof x);
+    } else if (kHasMasks && item.walk == 0) {
+      x = load_first<Stored>(item.data[k] + index * kSize, live * kSize);
     } else {
-      gather(&x, {item.data[k], walk_of(item, walks, k), kSize}, index, live);
+      Stored packed{};
+      gather(&packed, {item.data[k], walk_of(item, walks, k), kSize}, index, live);
+      x = packed;
     }
     return x;
   }
@@ -52,8 +97,11 @@ struct Access {
     constexpr int kSize = sizeof(Stored) / V::kCount;
     if constexpr (kDense) {
       std::memcpy(item.data[k] + index * kSize, &x.v, sizeof x);
+    } else if (kHasMasks && item.walk == 0) {
+      store_first(item.data[k] + index * kSize, live * kSize, x);
     } else {
-      scatter(&x, {item.data[k], walk_of(item, walks, k), kSize}, index, live);
+      const Stored packed = x;
+      scatter(&packed, {item.data[k], walk_of(item, walks, k), kSize}, index, live);
     }
   }
 };

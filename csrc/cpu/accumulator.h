@@ -1,25 +1,37 @@
-// A running reduction in double lanes.
+// Running reductions in double lanes.
 #pragma once
 
 #include "cpu/lanes.h"
+#include "kernels/reducers.h"
 
 namespace optimcore::detail::cpu::OPTIMCORE_ISA {
 
+/// Calls `use` with the lanes as doubles, in order.
+template <class Use>
+OPTIMCORE_KERNEL void as_doubles(Doubles x, Use use) {
+  use(x);
+}
+
+template <class Use>
+OPTIMCORE_KERNEL void as_doubles(Floats x, Use use) {
+  use(widen<0>(x));
+  use(widen<1>(x));
+}
+
+/// Reduces all that it is given to one number.
 template <class Reducer>
 class Accumulator {
  public:
   /// Four totals take turns, so that an addition need not wait for the one before.
-  OPTIMCORE_KERNEL void add(Doubles x) {
-    const Doubles next = Reducer::absorb(a_, x);
-    a_ = b_;
-    b_ = c_;
-    c_ = d_;
-    d_ = next;
-  }
-
-  OPTIMCORE_KERNEL void add(Floats x) {
-    add(widen<0>(x));
-    add(widen<1>(x));
+  template <class V, class Transform = Unchanged>
+  OPTIMCORE_KERNEL void add(V x, Transform transform = {}) {
+    as_doubles(x, [&](Doubles part) {
+      const Doubles next = Reducer::absorb(a_, transform(part));
+      a_ = b_;
+      b_ = c_;
+      c_ = d_;
+      d_ = next;
+    });
   }
 
   OPTIMCORE_KERNEL double total() const {
@@ -33,6 +45,20 @@ class Accumulator {
 
  private:
   Doubles a_ = 0.0, b_ = 0.0, c_ = 0.0, d_ = 0.0;
+};
+
+/// Takes each lane into a total of its own, in an array that it moves along.
+template <class Reducer>
+struct Lanewise {
+  double* totals;
+
+  template <class V>
+  OPTIMCORE_KERNEL void add(V x) {
+    as_doubles(x, [&](Doubles part) {
+      Reducer::absorb(Doubles::at(totals), part).save(totals);
+      totals += Doubles::kCount;
+    });
+  }
 };
 
 }  // namespace optimcore::detail::cpu::OPTIMCORE_ISA

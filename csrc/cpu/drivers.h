@@ -1,6 +1,8 @@
 // The CPU's drivers: what carries a kernel over a pass (kernels/kernel.h).
 #pragma once
 
+#include <algorithm>
+
 #include "cpu/float_mode.h"
 #include "cpu/leaves.h"
 #include "cpu/threads.h"
@@ -52,6 +54,30 @@ void reduce(const K& kernel, const Pass<K::kOperands>& pass, const Sums& sums, I
           sums.per_chunk + first * K::kSums + k, pass.first_chunk[item + 1] - first, K::kSums);
     }
   }
+}
+
+template <class K>
+void reduce_units(const K& kernel, const UnitPass& pass, int threads) {
+  const auto leaf = for_current_isa([](auto isa) { return &reduce_tiles<isa(), K>; });
+  const Items all{0, pass.tiles.item_count};
+  for_chunks<K>(pass.tiles, all, {threads, pass.tiles.elements},
+                [&](auto begin, auto end) { leaf(kernel, pass, begin, end); });
+  for_chunks<K>(pass.split, all, {threads, pass.split.elements}, [&](auto begin, auto end) {
+    for (std::uint32_t chunk = begin; chunk < end; ++chunk) {
+      const std::uint32_t item = item_of(pass.split, chunk);
+      const Matrix& matrix = pass.matrices[item];
+      const std::int64_t first = std::int64_t{chunk - pass.split.first_chunk[item]} * kSplitUnits;
+      const auto finish = kernel.finisher(item);
+      for (auto unit = first; unit < std::min(first + kSplitUnits, matrix.units()); ++unit) {
+        const double* partials = pass.partials_of(matrix, unit, K::kSums);
+        std::array<double, K::kSums> totals{};
+        for (int k = 0; k < K::kSums; ++k) {
+          totals[k] = fold<typename K::Reducer>(partials + k, matrix.segments, K::kSums);
+        }
+        finish(unit, totals);
+      }
+    }
+  });
 }
 
 /// `totals` may be null, which makes their combination zero.

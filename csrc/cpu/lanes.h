@@ -50,6 +50,12 @@ struct Lanes {
 
   Lanes() = default;
   OPTIMCORE_KERNEL Lanes(T value) : v(value - Native{}) {}
+  static OPTIMCORE_KERNEL Lanes at(const T* values) {
+    Lanes lanes;
+    std::memcpy(&lanes.v, values, sizeof lanes);
+    return lanes;
+  }
+  OPTIMCORE_KERNEL void save(T* values) const { std::memcpy(values, &v, sizeof v); }
   static OPTIMCORE_KERNEL Lanes of(Native native) {
     Lanes lanes;
     lanes.v = native;
@@ -91,6 +97,17 @@ OPTIMCORE_KERNEL Doubles sqrt(Doubles x) { return Doubles::of(vsqrtq_f64(x.v)); 
 #else
 #error "optimcore supports x86-64 and 64-bit Arm"
 #endif
+
+template <int kSize>
+OPTIMCORE_KERNEL bool any(Mask<kSize> mask) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask(__builtin_bit_cast(__m512i, mask)) != 0;
+#elif defined(__x86_64__)
+  return OPTIMCORE_X86(movemask_ps)(__builtin_bit_cast(Floats::Native, mask)) != 0;
+#else
+  return vmaxvq_u32(__builtin_bit_cast(uint32x4_t, mask)) != 0;
+#endif
+}
 
 /// `a * b + c`, rounded once where the instruction set can.
 template <class T>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/isa.h"
-#include "kernels/work.h"
+#include "kernels/matrix.h"
 
 namespace optimcore::detail::cpu {
 
@@ -13,5 +13,8 @@ void map_chunks(const K& kernel, const Pass<K::kOperands>& pass, std::uint32_t b
 template <Isa kIsa, class K>
 void reduce_chunks(const K& kernel, const Pass<K::kOperands>& pass, std::uint32_t begin,
                    std::uint32_t end, double* per_chunk);
+
+template <Isa kIsa, class K>
+void reduce_tiles(const K& kernel, const UnitPass& pass, std::uint32_t begin, std::uint32_t end);
 
 }  // namespace optimcore::detail::cpu

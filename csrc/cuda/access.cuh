@@ -3,6 +3,7 @@
 
 #include "cuda/lanes.cuh"
 #include "cuda/tuning.h"
+#include "kernels/matrix.h"
 #include "kernels/rows.h"
 
 namespace optimcore::detail::cuda {
@@ -18,20 +19,27 @@ static __device__ __noinline__ std::int64_t strided_offset(const std::int64_t* w
   return offset_in(walk, index);
 }
 
-/// One thread's lanes: `kDepth` accesses of `kWidth` elements, each a block's width after the one
-/// before. Lanes past the end of the chunk read as zeros. Width 1 serves any layout.
-template <class Row, int N, int kWidth, int kDepth>
+/// A thread's way through some elements: access `d` starts at element `first + d * stride`, and
+/// exists if `position + d * gap < end`. The first always does.
+struct Route {
+  std::int64_t first, stride;
+  int position, gap, end;
+};
+
+/// One thread's lanes: `kDepth` accesses of `kWidth` elements. Those that do not exist read as
+/// zeros. Width 1 serves any layout.
+template <class Row, int N, int kAccessWidth, int kAccesses>
 struct Access {
+  static constexpr int kWidth = kAccessWidth;
+  static constexpr int kDepth = kAccesses;
   static constexpr int kLanes = kWidth * kDepth;
-  static constexpr int kGap = kWidth * kThreads;
   using Real = typename Row::Real;
   using V = Lanes<Real, kLanes>;
   using Bits = Lanes<std::uint32_t, kLanes>;
 
   const Item<N>& item;
   const std::int64_t* walks;
-  Chunk chunk;
-  int position;  ///< Of the first lane, within the chunk.
+  Route route;
 
   OPTIMCORE_KERNEL DType dtype(int k) const { return Row::dtype(k, item.dtype[k]); }
   OPTIMCORE_KERNEL bool has(int k) const { return item.data[k] != nullptr; }
@@ -59,6 +67,28 @@ struct Access {
     return each_lane<kLanes>([&](int i) { return is_live(i / kWidth) ? x.v[i] : Real{0}; });
   }
 
+  /// For each lane, the value for its column of `matrix`, or else for its row.
+  OPTIMCORE_KERNEL V spread(const Real* values, const Matrix& matrix, bool by_column) const {
+    V x(1);
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+      if (!is_live(d)) continue;
+      Place place = matrix.place_of(route.first + d * route.stride);
+      const bool one_row = place.column + kWidth <= matrix.columns;
+      const Real* from = values + (by_column ? place.column : place.row);
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        if (one_row) {
+          x.v[d * kWidth + i] = by_column || i == 0 ? __ldg(from + i) : x.v[d * kWidth];
+        } else {
+          x.v[d * kWidth + i] = __ldg(values + (by_column ? place.column : place.row));
+          matrix.advance(place);
+        }
+      }
+    }
+    return x;
+  }
+
   /// These lanes' place in a tile of shared memory that holds a chunk of float32.
   OPTIMCORE_KERNEL void keep(float* tile, V x) const {
     each_part(tile, [&](int i, float& kept) { kept = x.v[i]; });
@@ -70,14 +100,17 @@ struct Access {
   }
 
  private:
-  OPTIMCORE_KERNEL bool is_live(int d) const { return d == 0 || position + d * kGap < chunk.count; }
+  OPTIMCORE_KERNEL bool is_live(int d) const {
+    return d == 0 || route.position + d * route.gap < route.end;
+  }
 
   template <class Use>
   OPTIMCORE_KERNEL void each_part(float* tile, Use use) const {
 #pragma unroll
     for (int d = 0; d < kDepth && sizeof(Real) == sizeof(float); ++d) {
       if (!is_live(d)) continue;
-      auto& part = reinterpret_cast<Vector<float, kWidth>*>(tile)[position / kWidth + d * kThreads];
+      auto& part =
+          reinterpret_cast<Vector<float, kWidth>*>(tile)[route.position / kWidth + d * kThreads];
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) use(d * kWidth + i, part.v[i]);
     }
@@ -95,7 +128,7 @@ struct Access {
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {
       if (!is_live(d)) continue;
-      const std::int64_t index = chunk.begin + position + d * kGap;
+      const std::int64_t index = route.first + d * route.stride;
       char* address =
           data + (walk != nullptr ? strided_offset(walk, index) : index * sizeof(Stored));
       __builtin_assume(__isGlobal(address));
@@ -121,30 +154,37 @@ struct Access {
   }
 };
 
-/// Calls `kernel(access, constants, more...)` for this thread's share of a chunk.
-template <class K, int N, class... More>
-OPTIMCORE_KERNEL void sweep(const K& kernel, const Pass<N>& pass, Chunk chunk, More&... more) {
-  const auto run = [&]<class Row, int kWidth, int kDepth>(const Item<N>& item) {
-    using At = Access<Row, N, kWidth, kDepth>;
-    const auto constants = kernel.template constants<typename At::Real>(chunk.item);
-#pragma unroll 1
-    for (int at = threadIdx.x * kWidth; at < chunk.count; at += kThreads * At::kLanes) {
-      kernel(At{item, pass.walks, chunk, at}, constants, more...);
-    }
-  };
-  const Item<N>& listed = pass.items[chunk.item];
-  if (listed.dense && chunk.count % kVector == 0) {
+/// Calls `use(item, type_identity<Access>)` with the best access to an item. `vectors` says whether
+/// the elements to come make whole vectors.
+template <int kDepth, int N, class Use>
+OPTIMCORE_KERNEL void with_access(const Item<N>& listed, bool vectors, Use&& use) {
+  if (listed.dense && vectors) {
     // A local copy, so that the compiler knows that stores do not change the pointers.
     const Item<N> item = listed;
     with_row(item, [&]<class Row>(Row) {
-      constexpr bool kDouble = sizeof(typename Row::Real) == 8;
-      run.template operator()<Row, kDouble ? kVector / 2 : kVector, K::kDepth>(item);
+      constexpr int kWidth = 16 / sizeof(typename Row::Real);
+      use(item, std::type_identity<Access<Row, N, kWidth, kDepth>>{});
     });
   } else {
     with_general_row(listed, [&]<class Row>(Row) {
-      run.template operator()<Row, 1, 16 / sizeof(typename Row::Real)>(listed);
+      use(listed, std::type_identity<Access<Row, N, 1, 16 / sizeof(typename Row::Real)>>{});
     });
   }
+}
+
+/// Calls `kernel(access, constants, more...)` for this thread's share of a chunk.
+template <class K, int N, class... More>
+OPTIMCORE_KERNEL void sweep(const K& kernel, const Pass<N>& pass, Chunk chunk, More&... more) {
+  const auto run = [&]<class At>(const Item<N>& item, std::type_identity<At>) {
+    constexpr int kGap = kThreads * At::kWidth;
+    const auto constants = kernel.template constants<typename At::Real>(chunk.item);
+#pragma unroll 1
+    for (int at = threadIdx.x * At::kWidth; at < chunk.count; at += kGap * At::kDepth) {
+      kernel(At{item, pass.walks, {chunk.begin + at, kGap, at, kGap, chunk.count}}, constants,
+             more...);
+    }
+  };
+  with_access<K::kDepth>(pass.items[chunk.item], chunk.count % kVector == 0, run);
 }
 
 }  // namespace optimcore::detail::cuda

@@ -3,6 +3,7 @@
 
 #include "cuda/lanes.cuh"
 #include "cuda/tuning.h"
+#include "kernels/reducers.h"
 
 namespace optimcore::detail::cuda {
 
@@ -11,18 +12,33 @@ template <class Reducer>
 struct Accumulator {
   double total = 0;
 
-  template <class T, int N>
-  OPTIMCORE_KERNEL void add(Lanes<T, N> x) {
+  template <class T, int N, class Transform = Unchanged>
+  OPTIMCORE_KERNEL void add(Lanes<T, N> x, Transform transform = {}) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) total = Reducer::absorb(total, static_cast<double>(x.v[i]));
+    for (int i = 0; i < N; ++i)
+      total = Reducer::absorb(total, transform(static_cast<double>(x.v[i])));
   }
 };
 
-/// Combines a value from each thread of a warp. All of them get the same result.
-template <class Reducer>
-OPTIMCORE_KERNEL double warp_fold(double value) {
+/// One thread's running reductions, one for each place in a vector access.
+template <class Reducer, int kWidth>
+struct Lanewise {
+  double totals[kWidth] = {};
+
+  template <class T, int N>
+  OPTIMCORE_KERNEL void add(Lanes<T, N> x) {
 #pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2) {
+    for (int i = 0; i < N; ++i) {
+      totals[i % kWidth] = Reducer::absorb(totals[i % kWidth], static_cast<double>(x.v[i]));
+    }
+  }
+};
+
+/// Combines a value from each of `team` neighbouring threads, a power of two. The whole warp must
+/// call it, and all of a team get the same result.
+template <class Reducer>
+OPTIMCORE_KERNEL double warp_fold(double value, int team = 32) {
+  for (int distance = team / 2; distance > 0; distance /= 2) {
     value = Reducer::combine(value, __shfl_xor_sync(~0U, value, distance));
   }
   return value;

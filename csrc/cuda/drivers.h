@@ -1,8 +1,8 @@
-// CUDA's drivers: what carries a kernel over a pass (kernels/kernel.h). Each is one launch.
+// CUDA's drivers: what carries a kernel over a pass (kernels/kernel.h).
 #pragma once
 
 #include "cuda/tuning.h"
-#include "kernels/work.h"
+#include "kernels/matrix.h"
 
 namespace optimcore::detail::cuda {
 
@@ -11,6 +11,9 @@ void map(const K& kernel, const Pass<K::kOperands>& pass, bool backwards, void* 
 
 template <class K>
 void reduce(const K& kernel, const Pass<K::kOperands>& pass, const Sums& sums, void* stream);
+
+template <class K>
+void reduce_units(const K& kernel, const UnitPass& pass, void* stream);
 
 /// `totals` may be null, which makes their combination zero.
 template <class D>

@@ -62,6 +62,14 @@ OPTIMCORE_KERNEL Lanes<T, N> abs(Lanes<T, N> x) {
 }
 
 template <int N>
+OPTIMCORE_KERNEL bool any(Lanes<bool, N> mask) {
+  bool found = false;
+#pragma unroll
+  for (int i = 0; i < N; ++i) found |= mask.v[i];
+  return found;
+}
+
+template <int N>
 OPTIMCORE_KERNEL Lanes<std::uint32_t, N> as_bits(Lanes<float, N> x) {
   return each_lane<N>([&](int i) { return __float_as_uint(x.v[i]); });
 }

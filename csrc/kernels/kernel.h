@@ -12,7 +12,7 @@
 // into one, `report(total)`, called once, and `operator()(total, item)`, called for each item.
 #pragma once
 
-#include "kernels/scalars.h"
+#include "kernels/reducers.h"
 #include "kernels/storage.h"
 
 namespace optimcore::detail {
@@ -31,6 +31,13 @@ struct Kernel {
   OPTIMCORE_KERNEL Nothing constants(std::uint32_t /*item*/) const {
     return {};
   }
+};
+
+/// The defaults for every decision.
+struct Decision {
+  using Reducer = Sum;
+
+  OPTIMCORE_KERNEL void report(double /*total*/) const {}
 };
 
 }  // namespace optimcore::detail

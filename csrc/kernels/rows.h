@@ -35,16 +35,12 @@ template <int N, class Use>
 OPTIMCORE_KERNEL void with_row(const Item<N>& item, Use&& use) {
   using enum DType;
   const DType first = item.dtype[0];
-  const DType second = item.dtype[N > 1 ? 1 : 0];
+  const DType second = item.dtype[1];
   if (first == float32 && second == float32) return use(Row<float32>{});
   if (first == bfloat16 && second == bfloat16) return use(Row<bfloat16>{});
   if (first == float16 && second == float16) return use(Row<float16>{});
-  if constexpr (N > 1) {
-    if (first == float32 && second == bfloat16) return use(Row<float32, bfloat16>{});
-    with_general_row(item, use);
-  } else {
-    use(Row<float64>{});
-  }
+  if (first == float32 && second == bfloat16) return use(Row<float32, bfloat16>{});
+  with_general_row(item, use);
 }
 
 }  // namespace optimcore::detail

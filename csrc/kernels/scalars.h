@@ -8,15 +8,6 @@
 
 namespace optimcore::detail {
 
-// The functions that rules expect of lanes, for a plain number.
-using std::abs;
-using std::sqrt;
-
-template <class T>
-OPTIMCORE_KERNEL T select(bool condition, T yes, T no) {
-  return condition ? yes : no;
-}
-
 OPTIMCORE_KERNEL double multiply_add(double a, double b, double c) { return ::fma(a, b, c); }
 
 template <class T>
@@ -25,6 +16,18 @@ OPTIMCORE_KERNEL T read_as(const void* address) {
   ::memcpy(&value, address, sizeof value);
   return value;
 }
+
+template <class T>
+OPTIMCORE_KERNEL void write_as(void* address, T value) {
+#ifdef __CUDACC__
+  *static_cast<T*>(address) = value;  // It is aligned, which a copy of bytes would not use.
+#else
+  ::memcpy(address, &value, sizeof value);
+#endif
+}
+
+OPTIMCORE_KERNEL std::uint64_t as_bits(double x) { return __builtin_bit_cast(std::uint64_t, x); }
+OPTIMCORE_KERNEL double as_floats(std::uint64_t x) { return __builtin_bit_cast(double, x); }
 
 OPTIMCORE_KERNEL double read(const Scalar& scalar) {
   if (scalar.data == nullptr) return scalar.value;
@@ -50,14 +53,12 @@ struct Output {
 
   OPTIMCORE_KERNEL void write(double value, std::int64_t index = 0) const {
     if (data == nullptr) return;
-    const auto narrow = static_cast<float>(value);
-    if (wide) {
-      ::memcpy(data + index * stride, &value, sizeof value);
-    } else {
-      ::memcpy(data + index * stride, &narrow, sizeof narrow);
-    }
+    if (wide) return write_as(data + index * stride, value);
+    write_as(data + index * stride, static_cast<float>(value));
   }
 };
+
+inline constexpr double kTinyFactor = 0x1p-100;
 
 /// A multiplier in two parts, because clipping a huge float32 norm takes one below float32's range.
 /// The first part is a power of two, and 1 for any ordinary factor.
@@ -68,9 +69,11 @@ struct Factor {
 
   OPTIMCORE_KERNEL void set(double factor) {
     const double size = abs(factor);
-    const double shift = size != 0 && size < 0x1p-100 ? 0x1p-100 : size > 0x1p100 ? 0x1p100 : 1;
+    const double shift = size != 0 && size < kTinyFactor ? kTinyFactor
+                         : size > 1 / kTinyFactor        ? 1 / kTinyFactor
+                                                         : 1;
     coarse = shift;
-    fine = factor / shift;
+    fine = shift == 1 ? factor : factor / shift;
   }
   template <class V>
   OPTIMCORE_KERNEL V times(V x) const {

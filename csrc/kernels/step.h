@@ -53,9 +53,7 @@ struct Verdict {
 };
 
 template <class Rule>
-struct DecideStep {
-  using Reducer = Squares;
-
+struct DecideStep : Decision {
   Verdict verdict;
   const Item<kStepOperands>* items;
   const Member* members;

@@ -39,15 +39,12 @@ struct Advance : StepKernel<Rule> {
 
 /// Turns an item's two sums into its ratio.
 template <class Rule>
-struct Settle {
-  using Reducer = Squares;
-
+struct Settle : Decision {
   const Member* members;
   const typename Rule::Options* groups;
   const double* squares;
   double* ratios;
 
-  OPTIMCORE_KERNEL void report(double /*total*/) const {}
   OPTIMCORE_KERNEL void operator()(double /*total*/, std::uint32_t item) const {
     const auto& options = groups[members[item].group];
     const double* pair = squares + 2 * std::size_t{item};

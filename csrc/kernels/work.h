@@ -19,6 +19,9 @@ struct Item {
   bool dense;  ///< Contiguous, and aligned well enough for the backend's vector accesses.
 };
 
+/// The operands of every kernel on plain lists of tensors. The second is often absent.
+inline constexpr int kPair = 2;
+
 /// One pass over the items. Each is cut into chunks of `chunk_size`, and has at least one, unless
 /// the pass is a map that leaves it out.
 template <int N>

@@ -41,17 +41,17 @@ void Checker::fail_floating(Name name, const std::string& dtype) const {
   fail<TypeError>(name, "must be float64, float32, float16 or bfloat16, got " + dtype);
 }
 
-void Checker::same_device(Name name, Device device) const {
-  if (device == this->device()) return;
-  fail(name, "must be on " + to_text(this->device()) +
-                 (device_ ? " like " + spell(first_) : std::string()) + ", got " + to_text(device));
+void Checker::same_device(Name name, Device device) {
+  if (!device_) {
+    device_ = device;
+    first_ = name;
+  }
+  if (device == *device_) return;
+  fail(name,
+       "must be on " + to_text(*device_) + " like " + spell(first_) + ", got " + to_text(device));
 }
 
 void Checker::valid(Name name, const Tensor& tensor) {
-  if (!device_) {
-    device_ = tensor.device;
-    first_ = name;
-  }
   same_device(name, tensor.device);
   if (tensor.strides.size() != tensor.shape.size()) fail(name, "must have one stride per axis");
   std::int64_t count = 1;
@@ -85,6 +85,21 @@ void Checker::dtype(Name name, const Tensor& tensor, DType expected) const {
   fail<TypeError>(name, "must be " + to_text(expected) + ", got " + to_text(tensor.dtype));
 }
 
+void Checker::like(Name name, const Tensor& tensor, const Dims& shape, DType dtype) {
+  this->dtype(name, tensor, dtype);
+  valid(name, tensor);
+  this->shape(name, tensor, shape);
+}
+
+void Checker::length(const char* list, std::size_t given, std::size_t expected) const {
+  if (given == expected) return;
+  fail({list}, "must have " + std::to_string(expected) + " entries, got " + std::to_string(given));
+}
+
+void Checker::no_reduce_hook() const {
+  if (context_.reduce) fail({"the context"}, "must have no reduce hook: this cannot take shards");
+}
+
 void Checker::partner(Name name, const Tensor& tensor, const Tensor& like) {
   floating(name, tensor);
   shape(name, tensor, like.shape);
@@ -114,7 +129,7 @@ void Checker::number(Name name, double value, Range range) const {
   fail(name, std::string("must be ") + range.text + ", got " + to_text(value));
 }
 
-Scalar Checker::scalar(Name name, const Scalar& scalar, Range range) const {
+Scalar Checker::scalar(Name name, const Scalar& scalar, Range range) {
   if (scalar.data != nullptr) {
     if (!is_floating(scalar.dtype)) fail_floating(name, to_text(scalar.dtype));
     if (scalar.device.is_cuda()) {

@@ -54,6 +54,10 @@ class Checker {
   void floating(Name name, const Tensor& tensor);
   void shape(Name name, const Tensor& tensor, const Dims& expected) const;
   void dtype(Name name, const Tensor& tensor, DType expected) const;
+  /// A valid tensor of exactly this shape and dtype.
+  void like(Name name, const Tensor& tensor, const Dims& shape, DType dtype);
+  void length(const char* list, std::size_t given, std::size_t expected) const;
+  void no_reduce_hook() const;
   /// A floating tensor of `like`'s shape, whose dtype is `like`'s or is computed in the same one.
   void partner(Name name, const Tensor& tensor, const Tensor& like);
   /// A float32 or float64 place for results.
@@ -61,10 +65,10 @@ class Checker {
 
   void number(Name name, double value, Range range) const;
   /// A number on the host comes back read and checked. One on the GPU must be on the call's.
-  Scalar scalar(Name name, const Scalar& scalar, Range range) const;
+  Scalar scalar(Name name, const Scalar& scalar, Range range);
 
  private:
-  void same_device(Name name, Device device) const;
+  void same_device(Name name, Device device);
 
   const char* operation_;
   const Context& context_;

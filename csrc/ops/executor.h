@@ -10,7 +10,7 @@
 #include "cpu/drivers.h"
 #include "cuda/drivers.h"
 #include "ops/backend.h"
-#include "ops/worklist.h"
+#include "ops/unit_list.h"
 
 namespace optimcore::detail {
 
@@ -59,6 +59,17 @@ class Executor : public Backend {
     if (is_cuda()) reserve_zeros(sums.arrivals, list.items.size());
   }
 
+  void plan_units(UnitPass& pass, const UnitList& list, int sums) {
+    const std::vector<Matrix>& matrices = list.matrices;
+    plan(pass.tiles, list.work, [&](std::size_t i) { return tiles_of(matrices[i]); });
+    plan(pass.split, list.work, [&](std::size_t i) {
+      return matrices[i].segments > 1 ? parts(matrices[i].units(), kSplitUnits) : 0;
+    });
+    pass.split.elements = list.partials;
+    stage(pass.matrices, matrices);
+    reserve(pass.partials, list.partials * sums);
+  }
+
   void commit();
 
   template <class K>
@@ -81,6 +92,13 @@ class Executor : public Backend {
     }
   }
 
+  template <class K>
+  void reduce_units(const K& kernel, const UnitPass& pass) const {
+    if (pass.tiles.chunk_count == 0) return;
+    if (on_cuda([&](auto stream) { cuda::reduce_units(kernel, pass, stream); })) return;
+    cpu::reduce_units(kernel, pass, threads());
+  }
+
   template <class D>
   void decide(const D& decision, const double* totals, std::size_t item_count) const {
     const auto count = static_cast<std::uint32_t>(item_count);
@@ -96,25 +114,31 @@ class Executor : public Backend {
     std::size_t offset = 0;
   };
 
-  template <int N, class Chosen>
-  void plan(Pass<N>& pass, const Worklist<N>& list, std::uint32_t chunk_size, Chosen chosen) {
-    std::vector<std::uint32_t>& first_chunk = tables_.emplace_back();
-    first_chunk.reserve(list.items.size() + 1);
+  /// `chunks_of(i)` says how many chunks item `i` has.
+  template <int N, class Count>
+  void plan(Pass<N>& pass, const Worklist<N>& list, Count chunks_of) {
+    std::vector<std::uint32_t>& first_chunk = tables_.emplace_back(list.items.size() + 1);
     std::int64_t chunks = 0;
-    for (const Item<N>& item : list.items) {
-      first_chunk.push_back(static_cast<std::uint32_t>(chunks));
-      if (!chosen(item)) continue;
-      chunks += item.count > chunk_size ? (item.count - 1) / chunk_size + 1 : 1;
-      check_chunk_count(chunks);
+    for (std::size_t i = 0; i < list.items.size(); ++i) {
+      chunks += chunks_of(i);
+      first_chunk[i + 1] = static_cast<std::uint32_t>(chunks);
     }
-    first_chunk.push_back(static_cast<std::uint32_t>(chunks));
+    check_chunk_count(chunks);
     pass.elements = list.elements;
     pass.item_count = static_cast<std::uint32_t>(list.items.size());
     pass.chunk_count = first_chunk.back();
-    pass.chunk_size = chunk_size;
     stage(pass.items, list.items);
     stage(pass.walks, list.walks);
     stage(pass.first_chunk, first_chunk);
+  }
+
+  template <int N, class Chosen>
+  void plan(Pass<N>& pass, const Worklist<N>& list, std::uint32_t chunk_size, Chosen chosen) {
+    pass.chunk_size = chunk_size;
+    plan(pass, list, [&](std::size_t i) -> std::int64_t {
+      const Item<N>& item = list.items[i];
+      return !chosen(item) ? 0 : item.count > chunk_size ? parts(item.count, chunk_size) : 1;
+    });
   }
 
   /// Gives each section its offset, copies the tables to upload, and returns the size of all.

@@ -35,8 +35,16 @@ void AxisOrder::append_walk(const Tensor& tensor, std::vector<std::int64_t>& wal
   }
 }
 
+Tensor one_example(const Tensor& batch) {
+  Tensor example = batch;
+  if (batch.shape.size() == 0) return example;
+  example.shape.assign(batch.shape.begin() + 1, batch.shape.size() - 1);
+  example.strides.assign(batch.strides.begin() + 1, batch.strides.size() - 1);
+  return example;
+}
+
 Tensor dense_like(const Tensor& like, DType dtype) {
-  Tensor tensor = view(static_cast<void*>(nullptr), dtype, like.shape, like.device);
+  Tensor tensor = layout_of(dtype, like.shape, like.device);
   const AxisOrder order(like);
   std::int64_t stride = size_of(dtype);
   for (int k = 0; k < order.size(); ++k) {

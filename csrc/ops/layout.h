@@ -10,6 +10,11 @@
 
 namespace optimcore::detail {
 
+/// How many parts of `size` it takes to cover `count`.
+constexpr std::int64_t parts(std::int64_t count, std::int64_t size) {
+  return (count + size - 1) / size;
+}
+
 /// Whether it is C-contiguous, which nearly all tensors are and which is quick to see.
 inline bool is_row_major(const Tensor& tensor) {
   const std::int64_t* shape = tensor.shape.begin();
@@ -66,6 +71,14 @@ class AxisOrder {
   int size_ = 0;
   std::array<int, 64> axes_;  // More would make more than 2^63 elements.
 };
+
+/// A view without its first axis, if it has one.
+Tensor one_example(const Tensor& batch);
+
+/// A C-contiguous view without memory yet.
+inline Tensor layout_of(DType dtype, const Dims& shape, Device device = {}) {
+  return view(static_cast<void*>(nullptr), dtype, shape, device);
+}
 
 /// A view without memory yet: `like`'s shape, contiguous in `like`'s axis order.
 Tensor dense_like(const Tensor& like, DType dtype);

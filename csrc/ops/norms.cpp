@@ -1,34 +1,79 @@
 #include "optimcore/norms.h"
 
-#include "kernels/norms.h"
-#include "ops/check.h"
-#include "ops/executor.h"
+#include "ops/measuring.h"
 #include "ops/overlap.h"
 
 namespace optimcore {
 
 using namespace detail;
 
-void global_norm(std::span<const Tensor> tensors, const Tensor& out, const Context& context) {
-  Checker check("global_norm", context);
-  Footprint footprint(check, 1);
-  Worklist<1> work(tensors.size());
+namespace {
+
+template <class Report>
+void take_norms(const char* operation, std::span<const Tensor> tensors, const Tensor& out,
+                const Dims& shape, double ord, const Context& context, Report report) {
+  Checker check(operation, context);
+  Worklist<kPair> work(tensors.size());
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     check.floating({"tree", i}, tensors[i]);
-    footprint.read({"tree", i}, tensors[i]);
     work.add({&tensors[i]});
   }
-  const ReportNorm report{check.output({"out"}, out, {})};
+  const Output output = check.output({"out"}, out, shape);
+  Footprint footprint(check, 1);
   footprint.write({"out"}, out);
+  const Span written = span_of(out);
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    if (span_of(tensors[i]).touches(written)) footprint.read({"tree", i}, tensors[i]);
+  }
   footprint.check_disjoint();
 
   Executor executor(check.device(), context);
-  Pass<1> pass{};
-  Sums squares{};
-  executor.plan_reduce<Measure<Squares>>(pass, squares, work);
+  Measurement measurement(check, executor, work, ord);
   executor.commit();
-  executor.reduce(Measure<Squares>{}, pass, squares);
-  executor.decide(report, squares.per_item, tensors.size());
+  report(measurement, output);
+}
+
+}  // namespace
+
+void global_norm(std::span<const Tensor> tensors, const Tensor& out, double ord,
+                 const Context& context) {
+  take_norms("global_norm", tensors, out, {}, ord, context,
+             [](Measurement& measurement, Output output) { measurement.report(output); });
+}
+
+void tensor_norms(std::span<const Tensor> tensors, const Tensor& out, double ord,
+                  const Context& context) {
+  take_norms("tensor_norms", tensors, out, {static_cast<std::int64_t>(tensors.size())}, ord,
+             context,
+             [](Measurement& measurement, Output output) { measurement.report_each(output); });
+}
+
+void unitwise_norm(const Tensor& x, const Tensor& out, const UnitAxes& axes,
+                   const Context& context) {
+  Checker check("unitwise_norm", context);
+  check.no_reduce_hook();
+  check.floating({"x"}, x);
+  check.like({"out"}, out, x.shape, compute_dtype(x.dtype));
+  Footprint footprint(check, 1);
+  footprint.read({"x"}, x);
+  footprint.write({"out"}, out);
+  footprint.check_disjoint();
+  AxisOrder order(x);
+  UnitList list;
+  list.add({&x}, order, ReducedAxes(check, {"x"}, x, axes));
+  Worklist<kPair> spreading;
+  spreading.add({&out, &out}, order);
+
+  Executor executor(check.device(), context);
+  UnitPass measure{};
+  Pass<kPair> spread{};
+  PerUnit norms;
+  executor.plan_units(measure, list, UnitNorms::kSums);
+  executor.plan_map<SpreadUnits>(spread, spreading);
+  reserve_per_unit(executor, norms, list.work, list.units);
+  executor.commit();
+  executor.reduce_units(UnitNorms{{}, measure.matrices, norms}, measure);
+  executor.map(SpreadUnits{{{}, measure.matrices, norms}}, spread, Order::forwards);
 }
 
 }  // namespace optimcore

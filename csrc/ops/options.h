@@ -11,7 +11,7 @@ inline Name option_name(std::size_t group, const char* field) {
 }
 
 struct FieldCheck {
-  const Checker& check;
+  Checker& check;
   std::size_t group;
 
   void operator()(const char* field, double value, Range range) const {
@@ -34,8 +34,7 @@ struct FieldCheck {
 
 /// Returns the options as kernels take them: checked, and with no pointer into host memory.
 template <class Rule>
-typename Rule::Options checked(const Checker& check, typename Rule::Options options,
-                               std::size_t group) {
+typename Rule::Options checked(Checker& check, typename Rule::Options options, std::size_t group) {
   Rule::fields(options, FieldCheck{check, group});
   if constexpr (requires { Rule::conflict(options); }) {
     if (const char* conflict = Rule::conflict(options)) {

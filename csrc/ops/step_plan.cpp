@@ -168,9 +168,7 @@ void StepPlan::list_work(Checker& check, Footprint& footprint, std::span<const P
       if (!slot) return nullptr;
       const Name name{"params", i, slot->name};
       if (!tensor) check.fail(name, "is needed for this dtype and these options, but is missing");
-      check.dtype(name, *tensor, slot->dtype);
-      check.valid(name, *tensor);
-      check.shape(name, *tensor, param.value.shape);
+      check.like(name, *tensor, param.value.shape, slot->dtype);
       footprint.write(name, *tensor);
       return &*tensor;
     };

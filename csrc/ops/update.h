@@ -40,7 +40,8 @@ class Update<Rule> {
   }
 
   void run(Executor& executor, const DecideStep<Rule>& decision) {
-    step_.settle = {decision.members, decision.groups, step_.sums.per_item, step_.settle.ratios};
+    step_.settle = {
+        {}, decision.members, decision.groups, step_.sums.per_item, step_.settle.ratios};
     step_.advance.orders = step_.finish.orders = decision.orders;
     step_.finish.ratios = step_.settle.ratios;
     rendezvous_.counters = decision.counters;

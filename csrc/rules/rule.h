@@ -23,8 +23,10 @@
 // instruction set could otherwise be linked into callers that run on another.
 #ifdef __CUDACC__
 #define OPTIMCORE_KERNEL __device__ __forceinline__
+#define OPTIMCORE_UNROLL _Pragma("unroll")
 #else
 #define OPTIMCORE_KERNEL __attribute__((always_inline)) inline
+#define OPTIMCORE_UNROLL _Pragma("GCC unroll 16")
 #endif
 
 namespace optimcore::detail {
@@ -52,6 +54,15 @@ inline constexpr Range kBelowOne{0, 1 - 0x1p-53, "at least 0 and below 1"};
 template <class V>
 using Moments = std::array<V, kMaxMoments>;
 using MomentNames = Moments<const char*>;
+
+// What formulas expect of lanes, for a plain number.
+using std::abs;
+using std::sqrt;
+
+template <class T>
+OPTIMCORE_KERNEL T select(bool condition, T yes, T no) {
+  return condition ? yes : no;
+}
 
 /// The larger value, or NaN if either is.
 template <class V>

@@ -1,8 +1,25 @@
 """Everything between `backward()` and the next forward pass, at the speed of memory."""
 
 from . import _core
+from ._accumulator import GradAccumulator
+from ._batches import (
+    batch_mean,
+    per_example_global_norm_clip,
+    per_example_layer_norm_clip,
+    per_example_norms,
+)
+from ._clipping import (
+    adaptive_grad_clip,
+    adaptive_grad_clip_,
+    clip,
+    clip_,
+    clip_by_block_rms,
+    clip_by_block_rms_,
+    clip_by_global_norm,
+    clip_by_global_norm_,
+)
 from ._group import Group
-from ._norms import global_norm
+from ._norms import global_norm, tensor_norms, unitwise_norm
 from ._optimizers import LAMB, LARS, SGD, Adam, AdamW
 from ._runtime import cuda_available, get_num_threads, set_num_threads
 
@@ -14,12 +31,27 @@ __all__ = [
     "SGD",
     "Adam",
     "AdamW",
+    "GradAccumulator",
     "Group",
     "__version__",
+    "adaptive_grad_clip",
+    "adaptive_grad_clip_",
+    "batch_mean",
+    "clip",
+    "clip_",
+    "clip_by_block_rms",
+    "clip_by_block_rms_",
+    "clip_by_global_norm",
+    "clip_by_global_norm_",
     "cuda_available",
     "get_num_threads",
     "global_norm",
+    "per_example_global_norm_clip",
+    "per_example_layer_norm_clip",
+    "per_example_norms",
     "set_num_threads",
+    "tensor_norms",
+    "unitwise_norm",
 ]
 
 # Pickles and documentation then name these by their public path, which never changes.

@@ -26,7 +26,8 @@ TEST(the_reduce_hook_completes_sharded_norms) {
   const Weight shard({0}, {3}), replicated({0}, {12});
   const Array<double> norm{0};
   const oc::Context context = with_other_rank({16, 0});
-  oc::global_norm(std::vector{shard.grad.view(), replicated.grad.view()}, norm.view({}), context);
+  oc::global_norm(std::vector{shard.grad.view(), replicated.grad.view()}, norm.view({}), 2,
+                  context);
   CHECK(near(norm, {13}));
   oc::step(std::vector{shard.parameter(), replicated.parameter()}, oc::SGDOptions{.lr = 13},
            {.max_grad_norm = 1}, context);

@@ -1,6 +1,8 @@
 // The whole public API.
 #pragma once
 
+#include "optimcore/batches.h"
+#include "optimcore/clipping.h"
 #include "optimcore/context.h"
 #include "optimcore/errors.h"
 #include "optimcore/norms.h"

@@ -1,0 +1,11 @@
+"""Each example checks its own result, and fails if that is poor."""
+
+import pytest
+
+from test_process import python
+
+
+@pytest.mark.parametrize("command", ["private_digits.py"])
+def test_an_example(command):
+    result = python(*f"examples/{command}".split())
+    assert result.returncode == 0, result.stdout + result.stderr
