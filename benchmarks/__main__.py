@@ -1,12 +1,10 @@
 """Checks and times operations on the shapes of real models, beside every installed peer."""
 
 import argparse
-import gc
 import json
 import os
 import platform
-import sys
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 
@@ -14,75 +12,14 @@ import torch
 
 import optimcore as oc
 
-from . import gradients, steps
-from .operation import Contender, Data, Operation, Tensor, is_installed, probes
-from .timing import median_seconds, plain_copy, wait
-from .workloads import MODELS
+from . import group_norm, trees
+from .operation import OURS, Row, is_installed
+from .workloads import GROUP_NORM, MODELS
 
-OPERATIONS = steps.OPERATIONS | gradients.OPERATIONS
-OURS = "optimcore"
-
-
-@dataclass(frozen=True)
-class Row:
-    operation: str
-    model: str
-    contender: str
-    ms: float
-    share_of_copy: float
-    #: How many times faster optimcore is.
-    speed_up: float
-    copy_gb_per_s: float
-    error: float
-
-
-def first_call_error(contender: Contender, expected: list[Tensor], device: str) -> float:
-    """The largest error of any element, relative to the largest value of its tensor."""
-    results = contender.call()
-    wait(results, device)
-    errors = [
-        (torch.from_dlpack(result).double() - right).abs().max() / right.abs().max()
-        for result, right in zip(probes(results), probes(expected), strict=True)
-    ]
-    return float(torch.stack(errors).max())
-
-
-def measure(name: str, model: str, peers: list[str] | None, device: str, rounds: int) -> list[Row]:
-    operation: Operation = OPERATIONS[name]
-    data = Data(MODELS[model](), device, operation.dtype)
-    expected = operation.expected(data)
-    chosen = [c for c in operation.contenders if c == OURS or peers is None or c in peers]
-    chosen = list(filter(is_installed, chosen))
-    copy, copied = plain_copy(device)
-    seconds: dict[str, float] = {}
-    errors: dict[str, float] = {}
-    # A GPU is steady, and has no room for all contenders at once.
-    for heat in [[c] for c in chosen] if device == "cuda" else [chosen]:
-        running = {c: operation.contenders[c](data) for c in heat}
-        errors |= {c: first_call_error(running[c], expected, device) for c in heat}
-        if not errors[OURS] <= operation.tolerance:
-            sys.exit(f"{name} on {model} is wrong: relative error {errors[OURS]:.3g}")
-        seconds |= median_seconds(
-            running | ({"copy": copy} if OURS in heat else {}), device, rounds
-        )
-        del running
-        gc.collect(1)
-        torch.cuda.empty_cache()
-    bandwidth = copied / seconds["copy"]
-    floor = data.size * operation.bytes_moved / bandwidth
-    return [
-        Row(
-            name,
-            model,
-            c,
-            seconds[c] * 1e3,
-            floor / seconds[c],
-            seconds[c] / seconds[OURS],
-            bandwidth / 1e9,
-            errors[c],
-        )
-        for c in chosen
-    ]
+#: Each operation's way of measuring, and the models that it knows.
+OPERATIONS = dict.fromkeys(trees.OPERATIONS, (trees.measure, list(MODELS))) | dict.fromkeys(
+    group_norm.OPERATIONS, (group_norm.measure, list(GROUP_NORM))
+)
 
 
 def describe(device: str) -> dict[str, object]:
@@ -97,15 +34,30 @@ def describe(device: str) -> dict[str, object]:
     }
 
 
+def show(row: Row) -> None:
+    note = "" if row.is_right else f"off by {row.error:.1e}"
+    if row.contender.startswith(OURS):
+        note = f"copy {row.copy_gb_per_s:.0f} GB/s"
+        if row.operation in group_norm.OPERATIONS:
+            note += f"; {row.ms / row.copy_ms:.2f} copies"
+    print(
+        f"{row.operation:18} {row.model:24} {row.contender:15} {row.ms:9.4f} "
+        f"{row.share_of_copy:8.0%} {row.speed_up:7.2f}x  {note}",
+        flush=True,
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("operations", nargs="+", choices=OPERATIONS)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument(
-        "--models", nargs="+", choices=MODELS, help="default: on the CPU, up to gpt2"
+        "--models",
+        nargs="+",
+        choices=[*MODELS, *GROUP_NORM],
+        help="default: all that an operation knows, and on the CPU none above gpt2",
     )
-    known = sorted({c for operation in OPERATIONS.values() for c in operation.contenders} - {OURS})
-    parser.add_argument("--peers", nargs="*", choices=known, help="default: all that are installed")
+    parser.add_argument("--peers", nargs="*", choices=trees.PEERS, help="default: all installed")
     parser.add_argument("--rounds", type=int, default=7, help="the median of these is reported")
     parser.add_argument("--json", type=Path, help="also write the results here")
     args = parser.parse_args()
@@ -115,26 +67,18 @@ def main() -> None:
 
     machine = describe(args.device)
     print(machine)
-    print(
-        f"{'operation':18} {'model':10} {'contender':14} {'ms':>9} {'of copy':>8} {'speed-up':>8}"
-    )
-    rows: list[Row] = []
+    print(f"{'operation':18} {'model':24} {'contender':15} {'ms':>9} {'of copy':>8} speed-up")
+    rows = []
     for name in args.operations:
-        fitting = list(MODELS)[: list(MODELS).index(OPERATIONS[name].largest) + 1]
-        for model in args.models or fitting[: None if args.device == "cuda" else 4]:
-            for row in measure(name, model, args.peers, args.device, args.rounds):
-                rows.append(row)
-                note = f"copy {row.copy_gb_per_s:.0f} GB/s" if row.contender == OURS else ""
-                if not row.error <= OPERATIONS[name].tolerance:
-                    note = f"off by {row.error:.1e}"
-                print(
-                    f"{name:18} {model:10} {row.contender:14} {row.ms:9.4f} "
-                    f"{row.share_of_copy:8.0%} {row.speed_up:7.2f}x  {note}",
-                    flush=True,
-                )
+        measure, known = OPERATIONS[name]
+        models = args.models and [model for model in args.models if model in known]
+        if models == []:
+            parser.error(f"{name} knows the models {', '.join(known)}")
+        for row in measure(name, models, args.peers, args.device, args.rounds):
+            show(row)
+            rows.append(asdict(row))
             if args.json:
-                results = {"machine": machine, "results": [asdict(row) for row in rows]}
-                args.json.write_text(json.dumps(results, indent=1))
+                args.json.write_text(json.dumps({"machine": machine, "results": rows}, indent=1))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,8 @@
 
 import importlib.util
 import math
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -11,6 +12,7 @@ import torch
 from .workloads import Shape
 
 Tensor: TypeAlias = Any
+OURS = "optimcore"
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,52 @@ class Operation:
     tolerance: float = 1e-4
     #: The last model that it is run on unless one is asked for.
     largest: str = "llama_1b"
+
+
+@dataclass(frozen=True)
+class Row:
+    """One contender's result."""
+
+    operation: str
+    model: str
+    contender: str
+    ms: float
+    share_of_copy: float
+    #: How many times faster optimcore is.
+    speed_up: float
+    copy_ms: float
+    copy_gb_per_s: float
+    error: float
+    is_right: bool
+
+    @classmethod
+    def of(
+        cls,
+        operation: str,
+        model: str,
+        seconds: dict[str, float],
+        errors: dict[str, float],
+        tolerance: float,
+        copied_bytes: int,
+        copies: float,
+    ) -> Iterator["Row"]:
+        """`seconds` includes a "copy", and the operation must move `copies` times its bytes."""
+        if not errors[OURS] <= tolerance:
+            sys.exit(f"{operation} on {model} is wrong: relative error {errors[OURS]:.3g}")
+        for contender, error in errors.items():
+            taken, copy = seconds[contender], seconds["copy"]
+            yield cls(
+                operation,
+                model,
+                contender,
+                ms=taken * 1e3,
+                share_of_copy=copies * copy / taken,
+                speed_up=taken / seconds[OURS],
+                copy_ms=copy * 1e3,
+                copy_gb_per_s=copied_bytes / copy / 1e9,
+                error=error,
+                is_right=error <= tolerance,
+            )
 
 
 def is_installed(contender: str) -> bool:

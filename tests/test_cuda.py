@@ -131,3 +131,42 @@ def test_memory_beyond_the_state_is_small():
     torch.cuda.reset_peak_memory_stats()
     oc.AdamW(params, max_grad_norm=1.0).step(grads)
     assert 2 * weights <= torch.cuda.max_memory_allocated() - before < 2.01 * weights
+
+
+GRADIENT_CALLS = {
+    "clip": lambda g, c: oc.clip(g, c),
+    "global": lambda g, c: oc.clip_by_global_norm(g, c, ord=3),
+    "rms": lambda g, c: oc.clip_by_block_rms(g, c),
+    "adaptive": lambda g, c: oc.adaptive_grad_clip(g, g, c),
+    "per_example": lambda g, c: oc.per_example_global_norm_clip(g, c)[0],
+    "per_layer": lambda g, c: oc.per_example_layer_norm_clip(g, c)[0],
+    "group_norm": lambda g, c: [oc.group_norm((g[0] + c).view(1, 8, -1), 2, activation="silu")],
+}
+
+
+@pytest.mark.parametrize("name", GRADIENT_CALLS)
+def test_other_calls_never_wait_and_so_replay_with_a_changing_limit(name):
+    grads = TORCH_CUDA.arrays(random_arrays(0, [(8, 30_000), (8, 3)]))
+    limit = TORCH_CUDA.array(1)
+    GRADIENT_CALLS[name](grads, limit)
+    replay, results = capture_with_torch(lambda: GRADIENT_CALLS[name](grads, limit))
+    for value in (0.5, 0.01):
+        limit.fill_(value)
+        replay()
+        assert_same_bits(results, GRADIENT_CALLS[name](grads, limit))
+
+
+def test_eager_steps_on_two_streams_mix_with_replays():
+    expected, grads, eager = make(TORCH_CUDA, "LAMB", {})
+    params, _, opt = make(TORCH_CUDA, "LAMB", {})
+    opt.step(grads)
+    replay, _ = capture_with_torch(lambda: opt.step(grads))
+    for stream in [torch.cuda.Stream(), torch.cuda.default_stream()] * 2:
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            replay()
+            opt.step([g.clone() for g in grads])
+    torch.cuda.synchronize()
+    for _ in range(9):
+        eager.step(grads)
+    assert_same_bits(params, expected)

@@ -158,3 +158,19 @@ def test_results_do_not_depend_on_the_thread_count(backend, threads, rule, optio
     alone = run(1)
     assert_same_bits(run(2), alone)
     assert_same_bits(run(7), alone)
+
+
+def test_what_is_kept_between_steps_follows_every_change(backend):
+    params = backend.arrays([np.zeros((4, 4), F32)] * 2)
+    opt = oc.SGD(params, lr=1)
+    values = np.arange(16, dtype=F32).reshape(4, 4)
+    kept = [backend.arrays(pair) for pair in [(values, values), (2 * values, values)]]
+    kept += [backend.arrays(pair) for pair in [(values.T, None), (values, values)]]
+    for step, grads in enumerate(kept):
+        opt.lr = step + 1
+        opt.step(grads)
+    with pytest.raises(ValueError, match="must not share memory"):
+        opt.step(params[::-1])
+    opt.step(kept[0])
+    assert_close(params[0], -13 * values - 3 * values.T)
+    assert_close(params[1], -11 * values)

@@ -6,6 +6,7 @@
 namespace optimcore::bindings {
 
 void bind_optimizer(pybind11::module_& module);
+void bind_group_norm(pybind11::module_& module);
 void bind_norms(pybind11::module_& module);
 void bind_clipping(pybind11::module_& module);
 void bind_batches(pybind11::module_& module);

@@ -67,6 +67,16 @@ struct Access {
     return each_lane<kLanes>([&](int i) { return is_live(i / kWidth) ? x.v[i] : Real{0}; });
   }
 
+  /// Starts bringing an operand into the L2 cache.
+  OPTIMCORE_KERNEL void prefetch(int k) const {
+    if constexpr (kWidth > 1) {
+      using Stored = std::conditional_t<Row::kBytes == 2, std::uint16_t, Real>;
+      each_access<Stored>(k, [](int /*d*/, void* address) {
+        asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+      });
+    }
+  }
+
   /// For each lane, the value for its column of `matrix`, or else for its row.
   OPTIMCORE_KERNEL V spread(const Real* values, const Matrix& matrix, bool by_column) const {
     V x(1);

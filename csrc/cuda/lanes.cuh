@@ -52,6 +52,11 @@ OPTIMCORE_KERNEL Lanes<T, N> select(Lanes<bool, N> mask, Lanes<T, N> yes, Lanes<
 }
 
 template <class T, int N>
+OPTIMCORE_KERNEL Lanes<T, N> multiply_add(Lanes<T, N> a, Lanes<T, N> b, Lanes<T, N> c) {
+  return each_lane<N>([&](int i) { return detail::multiply_add(a.v[i], b.v[i], c.v[i]); });
+}
+
+template <class T, int N>
 OPTIMCORE_KERNEL Lanes<T, N> sqrt(Lanes<T, N> x) {
   return each_lane<N>([&](int i) { return std::sqrt(x.v[i]); });
 }

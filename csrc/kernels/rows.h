@@ -17,8 +17,26 @@ struct Row {
   }
 };
 
+/// All operands have one dtype.
+template <DType kAll>
+struct UniformRow : Row<kAll> {
+  static constexpr int kBytes = size_of(kAll);
+
+  static OPTIMCORE_KERNEL DType dtype(int /*operand*/, DType /*stored*/) { return kAll; }
+};
+
+template <class Use>
+OPTIMCORE_KERNEL void with_uniform_row(DType dtype, Use&& use) {
+  using enum DType;
+  if (dtype == float32) return use(UniformRow<float32>{});
+  if (dtype == bfloat16) return use(UniformRow<bfloat16>{});
+  if (dtype == float16) return use(UniformRow<float16>{});
+  use(UniformRow<float64>{});
+}
+
 struct MixedRow {
   using Real = float;
+  static constexpr int kBytes = 4;  ///< At most.
 
   static OPTIMCORE_KERNEL DType dtype(int /*operand*/, DType stored) { return stored; }
 };

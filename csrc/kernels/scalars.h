@@ -8,19 +8,24 @@
 
 namespace optimcore::detail {
 
+OPTIMCORE_KERNEL float multiply_add(float a, float b, float c) { return ::fmaf(a, b, c); }
 OPTIMCORE_KERNEL double multiply_add(double a, double b, double c) { return ::fma(a, b, c); }
 
 template <class T>
 OPTIMCORE_KERNEL T read_as(const void* address) {
+#ifdef __CUDACC__
+  return *static_cast<const T*>(address);  // It is aligned, which a copy of bytes would not use.
+#else
   T value;
   ::memcpy(&value, address, sizeof value);
   return value;
+#endif
 }
 
 template <class T>
 OPTIMCORE_KERNEL void write_as(void* address, T value) {
 #ifdef __CUDACC__
-  *static_cast<T*>(address) = value;  // It is aligned, which a copy of bytes would not use.
+  *static_cast<T*>(address) = value;
 #else
   ::memcpy(address, &value, sizeof value);
 #endif
@@ -29,20 +34,39 @@ OPTIMCORE_KERNEL void write_as(void* address, T value) {
 OPTIMCORE_KERNEL std::uint64_t as_bits(double x) { return __builtin_bit_cast(std::uint64_t, x); }
 OPTIMCORE_KERNEL double as_floats(std::uint64_t x) { return __builtin_bit_cast(double, x); }
 
-OPTIMCORE_KERNEL double read(const Scalar& scalar) {
-  if (scalar.data == nullptr) return scalar.value;
-  if (scalar.dtype == DType::float64) return read_as<double>(scalar.data);
-  if (scalar.dtype == DType::float32) return read_as<float>(scalar.data);
-  const std::uint32_t bits = read_as<std::uint16_t>(scalar.data);
-  if (scalar.dtype == DType::bfloat16) {
-    const std::uint32_t wide = bits << 16;
-    return read_as<float>(&wide);
-  }
+OPTIMCORE_KERNEL double read_at(const void* address, DType dtype) {
+  if (dtype == DType::float64) return read_as<double>(address);
+  if (dtype == DType::float32) return read_as<float>(address);
+  const std::uint32_t bits = read_as<std::uint16_t>(address);
+  if (dtype == DType::bfloat16) return __builtin_bit_cast(float, bits << 16);
   const int exponent = static_cast<int>(bits >> 10) & 31;
   const double fraction = bits & 1023U;
   const double sign = bits >> 15 != 0 ? -1 : 1;
   if (exponent == 31) return fraction == 0 ? sign * kInfinity : static_cast<double>(NAN);
-  return sign * (exponent == 0 ? fraction * 0x1p-24 : ::ldexp(1024 + fraction, exponent - 25));
+  return sign *
+         (exponent == 0 ? fraction * 0x1p-24 : (1024 + fraction) * 0x1p-25 * (1U << exponent));
+}
+
+OPTIMCORE_KERNEL double read(const Scalar& scalar) {
+  return scalar.data != nullptr ? read_at(scalar.data, scalar.dtype) : scalar.value;
+}
+
+/// Rounds to nearest, ties to even.
+OPTIMCORE_KERNEL void write_at(void* address, DType dtype, double value) {
+  if (dtype == DType::float64) return write_as(address, value);
+  if (dtype == DType::float32) return write_as(address, static_cast<float>(value));
+  const int digits = dtype == DType::float16 ? 10 : 7;
+  const int least = dtype == DType::float16 ? -14 : -126;
+  const int infinity = 0x7FFF >> digits << digits;
+  const int own = static_cast<int>(as_bits(abs(value)) >> 52) - 1023;
+  int bits = value != value ? 0x7FFF : infinity;  // NOLINT(misc-redundant-expression)
+  if (own <= 1 - least) {
+    // A fraction that rounds up to 2 carries into the exponent, as far as infinity.
+    const int exponent = own > least ? own : least;
+    bits = ((exponent - least) << digits) +
+           static_cast<int>(::rint(::ldexp(abs(value), digits - exponent)));
+  }
+  write_as(address, static_cast<std::uint16_t>(bits | (as_bits(value) >> 63 << 15)));
 }
 
 /// An optional place for float32 or float64 results.

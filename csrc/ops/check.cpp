@@ -134,6 +134,9 @@ Scalar Checker::scalar(Name name, const Scalar& scalar, Range range) {
     if (!is_floating(scalar.dtype)) fail_floating(name, to_text(scalar.dtype));
     if (scalar.device.is_cuda()) {
       same_device(name, scalar.device);
+      if (reinterpret_cast<std::uintptr_t>(scalar.data) % size_of(scalar.dtype) != 0) {
+        fail(name, "must be aligned to its size on CUDA");
+      }
       return scalar;
     }
   }

@@ -70,6 +70,8 @@ class Executor : public Backend {
     reserve(pass.partials, list.partials * sums);
   }
 
+  static void check_chunk_count(std::int64_t chunks);
+
   void commit();
 
   template <class K>
@@ -145,7 +147,6 @@ class Executor : public Backend {
   std::size_t lay_out(std::vector<char>& image);
   /// The context's workspace, with at least `bytes` of memory, if this call can use it.
   Workspace::Contents* fit_workspace(std::size_t bytes) const;
-  static void check_chunk_count(std::int64_t chunks);
   void declare(void* pointer, const void* source, std::size_t bytes) {
     sections_.push_back({pointer, source, bytes});
   }

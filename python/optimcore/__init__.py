@@ -19,6 +19,7 @@ from ._clipping import (
     clip_by_global_norm_,
 )
 from ._group import Group
+from ._group_norm import group_norm, group_norm_backward
 from ._norms import global_norm, tensor_norms, unitwise_norm
 from ._optimizers import LAMB, LARS, SGD, Adam, AdamW
 from ._runtime import cuda_available, get_num_threads, set_num_threads
@@ -46,6 +47,8 @@ __all__ = [
     "cuda_available",
     "get_num_threads",
     "global_norm",
+    "group_norm",
+    "group_norm_backward",
     "per_example_global_norm_clip",
     "per_example_layer_norm_clip",
     "per_example_norms",

@@ -33,6 +33,31 @@ def per_example_layer_norm_clip(
     grads: t.Tree, limit: t.Number, uniform: bool, /
 ) -> tuple[t.Tree, t.Tree]: ...
 def batch_mean(grads: t.Tree, /) -> t.Tree: ...
+def group_norm(
+    x: t.Array,
+    num_groups: int,
+    weight: t.Array | None,
+    bias: t.Array | None,
+    eps: t.Number,
+    activation: str | None,
+    channel_axis: int,
+    out: t.Array | None,
+    return_stats: bool,
+    /,
+) -> Any: ...
+def group_norm_backward(
+    dy: t.Array,
+    x: t.Array,
+    num_groups: int,
+    mean: t.Array,
+    rstd: t.Array,
+    weight: t.Array | None,
+    bias: t.Array | None,
+    activation: str | None,
+    channel_axis: int,
+    wants_dx: bool,
+    /,
+) -> tuple[t.Array, t.Array | None, t.Array | None]: ...
 
 class Buffer:
     def __dlpack_device__(self) -> tuple[int, int]: ...

@@ -5,6 +5,7 @@
 #include "optimcore/clipping.h"
 #include "optimcore/context.h"
 #include "optimcore/errors.h"
+#include "optimcore/group_norm.h"
 #include "optimcore/norms.h"
 #include "optimcore/optimizers.h"
 #include "optimcore/runtime.h"

@@ -1,0 +1,52 @@
+"""Measuring an operation on the parameter shapes of each model."""
+
+import gc
+from collections.abc import Iterator
+
+import torch
+
+from . import gradients, steps
+from .operation import OURS, Contender, Data, Row, Tensor, is_installed, probes
+from .timing import median_seconds, plain_copy, wait
+from .workloads import MODELS
+
+OPERATIONS = steps.OPERATIONS | gradients.OPERATIONS
+PEERS = sorted({c for operation in OPERATIONS.values() for c in operation.contenders} - {OURS})
+
+
+def first_call_error(contender: Contender, expected: list[Tensor], device: str) -> float:
+    """The largest error of any element, relative to the largest value of its tensor."""
+    results = contender.call()
+    wait(results, device)
+    errors = [
+        (torch.from_dlpack(result).double() - right).abs().max() / right.abs().max()
+        for result, right in zip(probes(results), probes(expected), strict=True)
+    ]
+    return float(torch.stack(errors).max())
+
+
+def measure(
+    name: str, models: list[str] | None, peers: list[str] | None, device: str, rounds: int
+) -> Iterator[Row]:
+    operation = OPERATIONS[name]
+    chosen = [c for c in operation.contenders if c == OURS or peers is None or c in peers]
+    chosen = list(filter(is_installed, chosen))
+    copy, copied = plain_copy(device)
+    fitting = list(MODELS)[: list(MODELS).index(operation.largest) + 1]
+    for model in models or fitting[: None if device == "cuda" else 4]:
+        data = Data(MODELS[model](), device, operation.dtype)
+        expected = operation.expected(data)
+        seconds: dict[str, float] = {}
+        errors: dict[str, float] = {}
+        # A GPU is steady, and has no room for all contenders at once.
+        for heat in [[c] for c in chosen] if device == "cuda" else [chosen]:
+            running = {c: operation.contenders[c](data) for c in heat}
+            errors |= {c: first_call_error(running[c], expected, device) for c in heat}
+            seconds |= median_seconds(
+                running | ({"copy": copy} if OURS in heat else {}), device, rounds
+            )
+            del running
+            gc.collect(1)
+            torch.cuda.empty_cache()
+        copies = data.size * operation.bytes_moved / copied
+        yield from Row.of(name, model, seconds, errors, operation.tolerance, copied, copies)

@@ -1,0 +1,7 @@
+#include "cuda/group_norm.cuh"
+
+namespace optimcore::detail::cuda {
+
+template void group_norm(GroupNormForward, void*);
+
+}  // namespace optimcore::detail::cuda

@@ -1,0 +1,99 @@
+// How group norm's work is cut up. A tile is one sample's slab of channels over a span of
+// positions. Each tile measures two sums for each of its channels, these are added up by group,
+// and the tile is then written. A tile that holds whole groups does both in one visit.
+#pragma once
+
+#include "kernels/scalars.h"
+
+namespace optimcore::detail {
+
+enum GroupNormOperand : std::uint8_t { kInput, kOutput, kUpstream, kGroupNormOperands };
+
+/// The most channels in a slab.
+inline constexpr int kCpuSlab = 1024;
+inline constexpr int kCudaSlab = 256;
+
+struct alignas(16) TwoSums {
+  double first, second;
+
+  OPTIMCORE_KERNEL void add(TwoSums other) {
+    first += other.first;
+    second += other.second;
+  }
+};
+
+struct GroupTile {
+  std::int64_t sample;
+  std::int64_t origin;  ///< Its first element.
+  int slab, span;
+  int first_channel, channels, positions;
+};
+
+struct GroupTiling {
+  std::int64_t samples, positions;
+  int channels, groups, per_group;
+  bool channels_last;
+
+  int slab_channels, slabs, span_positions, spans;
+  int slots;  ///< The most tiles that share a group.
+
+  bool vectors;    ///< CUDA: whether threads can take whole vectors.
+  int phases;      ///< CUDA: the teams of threads that share a channel's positions.
+  int team_shift;  ///< CUDA, channels first: a team is 2 to this many threads.
+
+  constexpr std::int64_t tiles_per_sample() const { return std::int64_t{slabs} * spans; }
+  constexpr std::int64_t channel_stride() const { return channels_last ? 1 : positions; }
+
+  /// Tiles that follow each other are neighbours in memory.
+  OPTIMCORE_KERNEL GroupTile tile(std::uint32_t number) const {
+    const std::uint32_t inner = channels_last ? slabs : spans;
+    const std::uint32_t outer = channels_last ? spans : slabs;
+    const int fast = number % inner;
+    const int slow = number / inner % outer;
+    GroupTile t{number / inner / outer,
+                0,
+                channels_last ? fast : slow,
+                channels_last ? slow : fast,
+                0,
+                0,
+                0};
+    const std::int64_t first_position = std::int64_t{t.span} * span_positions;
+    t.first_channel = t.slab * slab_channels;
+    t.channels =
+        channels - t.first_channel < slab_channels ? channels - t.first_channel : slab_channels;
+    t.positions =
+        positions - first_position < span_positions ? positions - first_position : span_positions;
+    t.origin =
+        start_of(t.sample, t.first_channel) + first_position * (channels_last ? channels : 1);
+    return t;
+  }
+
+  OPTIMCORE_KERNEL std::int64_t start_of(std::int64_t sample, int channel) const {
+    return sample * channels * positions + channel * channel_stride();
+  }
+
+  /// The tile's channels, counted from its first, that are in `group`.
+  struct Channels {
+    int begin, end;
+  };
+  OPTIMCORE_KERNEL Channels within(const GroupTile& t, int group) const {
+    const int begin = group * per_group - t.first_channel;
+    return {begin > 0 ? begin : 0, begin + per_group < t.channels ? begin + per_group : t.channels};
+  }
+
+  OPTIMCORE_KERNEL int first_slab(int group) const { return group * per_group / slab_channels; }
+  OPTIMCORE_KERNEL int slot_of(const GroupTile& t, int group) const {
+    return (t.slab - first_slab(group)) * spans + t.span;
+  }
+  OPTIMCORE_KERNEL int slots_of(int group) const {
+    return (((group + 1) * per_group - 1) / slab_channels - first_slab(group) + 1) * spans;
+  }
+};
+
+/// What a visit to a tile does.
+struct Visit {
+  bool measures;
+  bool writes;
+};
+
+}  // namespace optimcore::detail
