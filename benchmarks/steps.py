@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 import optimcore as oc
+import optimcore.torch
 
 from .operation import Contender, Data, Operation, Tensor, norm64, probes, to_jax
 
@@ -78,15 +79,16 @@ def adam_direction(p: Tensor, g: Tensor) -> Tensor:
     return g / (g.abs() + EPS) + DECAY * p
 
 
-def adamw(bytes_moved: int, clip: bool = False, **details: Any) -> Operation:
+def adamw(bytes_moved: int, clip: bool = False, own: Any = (), **details: Any) -> Operation:
     options: dict[str, Any] = {"lr": LR, "eps": EPS, "weight_decay": DECAY}
     peer = partial(torch.optim.AdamW, **options)
-
+    mine = options | dict(own) | {"max_grad_norm": LIMIT if clip else None}
     return Operation(
         bytes_moved,
         partial(first_step, lambda p, g: LR * adam_direction(p, g), clip=clip),
         {
-            "optimcore": partial(ours, oc.AdamW, max_grad_norm=LIMIT if clip else None, **options),
+            "optimcore": partial(ours, oc.AdamW, **mine),
+            "optimcore.torch": partial(with_torch, partial(optimcore.torch.AdamW, **mine)),
             "torch-default": partial(with_torch, peer, clip=clip),
             "torch-fused": partial(with_torch, partial(peer, fused=True), clip=clip),
             "torch-compiled": partial(with_torch, peer, clip=clip, compiled=True),
@@ -142,16 +144,32 @@ def lars() -> Operation:
     )
 
 
-def sgd() -> Operation:
-    peer = partial(torch.optim.SGD, lr=LR, momentum=0.9)
+def narrow_adamw(bytes_moved: int, state_dtype: str) -> Operation:
+    own = {"state_dtype": state_dtype, "weight_update": "stochastic"}
+    return adamw(bytes_moved, own=own, dtype=torch.bfloat16, tolerance=1e-2)
+
+
+def torch_rule(name: str, move: Callable[[Tensor, Tensor], Tensor], **options: Any) -> Operation:
+    """One that torch has too, with a single moment."""
+    peer = partial(getattr(torch.optim, name), lr=LR, **options)
+    contenders = {
+        "optimcore": partial(ours, getattr(oc, name), lr=LR, **options),
+        "torch-default": partial(with_torch, peer),
+    }
+    if name == "SGD":
+        contenders["torch-fused"] = partial(with_torch, partial(peer, fused=True))
+        contenders["optax"] = partial(with_optax, lambda o: o.sgd(LR, **options))
+    return Operation(20, partial(first_step, move), dict(contenders))
+
+
+def lion() -> Operation:
     return Operation(
         20,
-        partial(first_step, lambda p, g: LR * g),
+        partial(first_step, lambda p, g: LR * (g.sign() + DECAY * p)),
         {
-            "optimcore": partial(ours, oc.SGD, lr=LR, momentum=0.9),
-            "torch-default": partial(with_torch, peer),
-            "torch-fused": partial(with_torch, partial(peer, fused=True)),
-            "optax": partial(with_optax, lambda o: o.sgd(LR, momentum=0.9)),
+            "optimcore": partial(ours, oc.Lion, lr=LR, weight_decay=DECAY),
+            "timm": timm_optimizer("Lion", lr=LR, weight_decay=DECAY),
+            "optax": partial(with_optax, lambda o: o.lion(LR, weight_decay=DECAY)),
         },
     )
 
@@ -160,7 +178,13 @@ OPERATIONS = {
     "adamw": adamw(28),
     "clip_adamw": adamw(32, clip=True),
     "adamw_bf16": adamw(26, dtype=torch.bfloat16, tolerance=1e-2),
-    "sgd": sgd(),
+    "adamw_bf16_state": narrow_adamw(14, "bfloat16"),
+    "adamw_int8_state": narrow_adamw(10, "int8"),
+    "adamw_ema": adamw(36, own={"ema_decay": 0.999}),
+    "sgd": torch_rule("SGD", lambda p, g: LR * g, momentum=0.9),
+    "rmsprop": torch_rule("RMSprop", lambda p, g: LR * g / (g.abs() / 10 + EPS), eps=EPS),
+    "adagrad": torch_rule("Adagrad", lambda p, g: LR * g / (g.abs() + EPS), eps=EPS),
+    "lion": lion(),
     "lamb": lamb(28),
     "clip_lamb": lamb(32, clip=True),
     "lars": lars(),

@@ -42,3 +42,8 @@ def threads():
     before = oc.get_num_threads()
     yield oc.set_num_threads
     oc.set_num_threads(before)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    return request.param

@@ -88,7 +88,39 @@ def lars(
     return p - (lr * q * d + momentum * trace if nesterov else trace)
 
 
-RULES = {"Adam": adam, "AdamW": adamw, "SGD": sgd, "LAMB": lamb, "LARS": lars}
+def lion(p, g, s, t, lr=1e-4, betas=(0.9, 0.99), weight_decay=0.0):
+    m = s.get("exp_avg", 0)
+    s["exp_avg"] = betas[1] * m + (1 - betas[1]) * g
+    return p - lr * (np.sign(betas[0] * m + (1 - betas[0]) * g) + weight_decay * p)
+
+
+def rmsprop(p, g, s, t, lr=1e-2, alpha=0.99, eps=1e-8, weight_decay=0, momentum=0, centered=False):
+    g = g + weight_decay * p
+    variance = s["square_avg"] = alpha * s.get("square_avg", 0) + (1 - alpha) * g**2
+    if centered:
+        s["grad_avg"] = alpha * s.get("grad_avg", 0) + (1 - alpha) * g
+        variance = np.maximum(variance - s["grad_avg"] ** 2, 0)
+    return sgd(p, g / (np.sqrt(variance) + eps), s, t, lr, momentum)
+
+
+def adagrad(
+    p, g, s, t, lr=1e-2, lr_decay=0, weight_decay=0, initial_accumulator_value=0, eps=1e-10
+):
+    g = g + weight_decay * p
+    s["sum"] = s.get("sum", initial_accumulator_value) + g**2
+    return p - lr / (1 + (t - 1) * lr_decay) * g / (np.sqrt(s["sum"]) + eps)
+
+
+RULES = {
+    "Adam": adam,
+    "AdamW": adamw,
+    "SGD": sgd,
+    "LAMB": lamb,
+    "LARS": lars,
+    "Lion": lion,
+    "RMSprop": rmsprop,
+    "Adagrad": adagrad,
+}
 
 #: Each rule with every piece of state that it can have.
 STATEFUL = [
@@ -97,6 +129,9 @@ STATEFUL = [
     ("SGD", {"lr": 0.01, "momentum": 0.9}),
     ("LAMB", {"lr": 0.01}),
     ("LARS", {"lr": 1.0, "trust_coefficient": 0.01}),
+    ("Lion", {"lr": 0.01, "betas": (0.8731, 0.99)}),  # Round numbers make ties in its sign.
+    ("RMSprop", {"lr": 0.001, "momentum": 0.5, "centered": True}),
+    ("Adagrad", {"lr": 0.01}),
 ]
 
 #: Every option of every rule, at a value where it matters.
@@ -122,6 +157,12 @@ CONFIGS = [
     ("LARS", {"trust_coefficient": 0.1, "variant": "optax", "nesterov": True, "maximize": True}),
     ("LARS", {"momentum": 0, "adapt": "decayed", "weight_decay": 0}),
     ("LARS", {"adapt": "never", "trust_clip": True, "lr": 2.0, "momentum": 0.1}),
+    ("Lion", {"lr": 0.01, "betas": (0.5, 0.8), "weight_decay": 0.3, "maximize": True}),
+    ("RMSprop", {"alpha": 0.8, "eps": 0.01, "weight_decay": 0.1, "maximize": True}),
+    ("Adagrad", {"lr_decay": 0.1, "weight_decay": 0.1, "initial_accumulator_value": 2, "eps": 0.1}),
+    ("AdamW", {"lr": 0.05, "ema_decay": 0.8}),
+    ("LAMB", {"lr": 0.05, "ema_decay": 0.5}),
+    ("LARS", {"trust_coefficient": 0.1, "ema_decay": 0.99}),
 ]
 
 
@@ -142,7 +183,8 @@ class Twin:
         self.sign = -1 if self.options.pop("maximize", False) else 1
         self.options.pop("skip_nonfinite", None)
         self.expected = [p.astype(F64) for p in params]
-        self.state = [{} for _ in params]
+        self.decay = self.options.pop("ema_decay", None)
+        self.state = [{} if self.decay is None else {"ema": p} for p in self.expected]
         self.counts = [0] * len(params)
 
     def step(self, grads, grad_scale=None):
@@ -160,6 +202,9 @@ class Twin:
             self.expected[i] = self.rule(
                 self.expected[i], g * factor, self.state[i], self.counts[i], **self.options
             )
+            if self.decay is not None:
+                state = self.state[i]
+                state["ema"] = self.decay * state["ema"] + (1 - self.decay) * self.expected[i]
 
     def check(self):
         """Compares every weight, master weight, moment and count."""

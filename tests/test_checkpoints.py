@@ -125,17 +125,23 @@ def fixture_run(rule, options):
     return opt
 
 
-@pytest.mark.parametrize(("rule", "options"), STATEFUL, ids=config_id)
-def test_format_1_still_loads(rule, options):
+SAVED = [(rule, rule, options) for rule, options in STATEFUL] + [
+    (dtype, "AdamW", {"state_dtype": dtype, "weight_update": "stochastic", "ema_decay": 0.9})
+    for dtype in ("bfloat16", "int8")
+]
+
+
+@pytest.mark.parametrize(("name", "rule", "options"), SAVED, ids=[name for name, *_ in SAVED])
+def test_format_1_still_loads(name, rule, options):
     opt = fixture_run(rule, options)
     expected = opt.state_dict()
     opt.reset()
-    with np.load(FIXTURES / f"format1_{rule}.npz") as saved:
+    with np.load(FIXTURES / f"format1_{name}.npz") as saved:
         opt.load_state_dict(saved)
         assert_same_bits(opt.state_dict(), dict(saved))
-        for name, value in expected.items():
+        for key, value in expected.items():
             if value.dtype != np.int16:  # A remainder magnifies the last bit of rounding.
-                np.testing.assert_allclose(saved[name], value, rtol=1e-5)
+                np.testing.assert_allclose(saved[key], value, rtol=1e-5)
 
 
 def test_a_format_1_pickle_still_loads():

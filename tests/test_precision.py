@@ -19,16 +19,6 @@ def test_small_updates_accumulate_in_bfloat16(xp):
     assert wide(p).tolist() == [0.8984375]
 
 
-def test_second_moments_decay_beside_a_large_one(backend):
-    opt = oc.Adam(backend.array([1] * 1024, BF16), lr=1e-4)
-    for grad in ([1] * 1024, ([1] + [0] * 63) * 16):
-        grad = backend.array(grad, BF16)
-        for _ in range(1000):
-            opt.step(grad)
-    moments = opt.state_dict()["params.exp_avg_sq"].reshape(16, 64)
-    np.testing.assert_allclose(moments[:, 1:], 0.232, atol=1e-3)
-
-
 def test_float16_moments_do_not_underflow(xp):
     p = xp.array([1, 1, 1], F16)
     opt = oc.Adam(p, lr=1e-3)

@@ -32,7 +32,11 @@ def test_matches_float64_torch_over_many_steps(backend, rule, options):
     start = random_arrays(0, SHAPES, F64)
     ours, theirs = backend.arrays(start), [torch.tensor(p) for p in start]
     opt = getattr(oc, rule)(ours, **options)
-    own = {k: v for k, v in options.items() if k not in ("max_grad_norm", "skip_nonfinite")}
+    own = {
+        k: v
+        for k, v in options.items()
+        if k not in ("max_grad_norm", "skip_nonfinite", "ema_decay")
+    }
     peer = getattr(torch.optim, rule)(theirs, foreach=False, **own)
     for step in range(200):
         grads = random_arrays(step + 1, SHAPES, F64)
@@ -91,6 +95,20 @@ def test_bias_correction_uses_each_parameters_own_count(xp):
     assert int(opt.step_count) == 10
 
 
+def test_centred_rmsprop_stays_finite_under_a_constant_gradient(backend):
+    p, g = backend.arrays(random_arrays(0, [100] * 2))
+    opt = oc.RMSprop(p, centered=True)
+    for _ in range(2000):
+        opt.step(g)
+    assert np.isfinite(host(p)).all()
+
+
+def test_lion_does_not_hide_a_nan(xp):
+    p = xp.array([1, 1])
+    oc.Lion(p, lr=0.5).step(xp.array([np.nan, 2]))
+    assert_close(p, [np.nan, 0.5])
+
+
 def test_amsgrad_does_not_hide_a_nan(xp):
     opt = oc.Adam(xp.array([1] * 20), amsgrad=True)
     opt.step(xp.array([np.nan] + [1] * 19))
@@ -103,6 +121,9 @@ BASES = {
     "SGD": {"momentum": 0.9},
     "LAMB": {"max_trust_ratio": None},
     "LARS": {},
+    "Lion": {},
+    "RMSprop": {},
+    "Adagrad": {"eps": 0.01},
 }
 COMMON = {"lr": 0.3, "weight_decay": 0.5, "maximize": True, "max_grad_norm": 0.1}
 ADAM = [{"betas": (0.5, 0.999)}, {"betas": (0.9, 0.5)}, {"eps": 0.1}, {"amsgrad": True}]
@@ -120,6 +141,9 @@ FLIPS = {
         {"trust_clip": True},
         {"variant": "optax"},
     ],
+    "Lion": [{"betas": (0.0, 0.99)}, {"betas": (0.9, 0.0)}],
+    "RMSprop": [{"alpha": 0.5}, {"eps": 0.1}, {"momentum": 0.5}, {"centered": True}],
+    "Adagrad": [{"lr_decay": 0.5}, {"initial_accumulator_value": 1}, {"eps": 0.1}],
 }
 
 
@@ -128,7 +152,7 @@ def test_every_option_changes_the_result(backend, rule):
     def run(flip):
         p = backend.array([10, -20, 30], F64)
         opt = getattr(oc, rule)(p, **BASES[rule] | flip)
-        for grad in ([3, 1, -2], [0.01, 0.02, 0.01], [0.01, -0.01, 0]):
+        for grad in ([3, 1, -2], [0.01, 0.02, 0.01], [-0.1, -0.01, 0]):
             opt.step(backend.array(grad, F64))
         return wide(p)
 

@@ -6,15 +6,12 @@
 #include "ops/layout.h"
 
 namespace optimcore::bindings {
-namespace {
 
 py::tuple to_tuple(const Dims& dims) {
   py::tuple tuple(dims.size());
   for (std::size_t axis = 0; axis < dims.size(); ++axis) tuple[axis] = dims[axis];
   return tuple;
 }
-
-}  // namespace
 
 Call::Call(const char* operation, Paths paths, Workspace* workspace)
     : check_(operation, context_), paths_(std::move(paths)) {
@@ -94,6 +91,18 @@ void Call::require_whole(const char* advice) const {
   check_.fail(
       *shard_,
       std::string("is a shard of a DTensor, so this would miss the other ranks' parts: ") + advice);
+}
+
+void Call::reduce_with(py::handle function) {
+  if (function.is_none()) return;
+  shard_.reset();
+  context_.reduce = [this, function](const Totals& totals) {
+    const py::gil_scoped_acquire gil;
+    const Dims shape{static_cast<std::int64_t>(totals.tensors),
+                     static_cast<std::int64_t>(totals.per_tensor)};
+    function(Buffer{nullptr, view(totals.values, DType::float64, shape, device_)},
+             totals.combine == Totals::Combine::max);
+  };
 }
 
 Result Call::empty(DType dtype, const Dims& shape) {

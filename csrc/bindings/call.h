@@ -50,6 +50,10 @@ class Call {
   /// Refuses to go on if part of a tensor that was read is on another rank.
   void require_whole(const char* advice) const;
 
+  /// Unless `function` is None, it becomes the reduce hook. It is given the totals, by tensor, as
+  /// a DLPack producer that is valid until it returns, and whether they combine by maximum.
+  void reduce_with(py::handle function);
+
   /// Uninitialised, with the shape, dtype and strides of `layout`.
   Result empty(Tensor layout);
   Result empty(DType dtype, const Dims& shape = {});
@@ -74,6 +78,8 @@ class Call {
   const ArrayKind* torch_ = nullptr;
   std::optional<Name> shard_;
 };
+
+py::tuple to_tuple(const Dims& dims);
 
 inline Call::Paths paths_in(const Tree* tree) {
   return [tree](std::size_t leaf) { return tree->path(leaf); };

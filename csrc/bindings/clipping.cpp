@@ -38,8 +38,9 @@ py::object by_value(const py::object& grads, const py::object& max_delta, bool i
 }
 
 py::object by_global_norm(const py::object& grads, const py::object& max_norm,
-                          const py::object& ord, bool in_place) {
+                          const py::object& ord, bool in_place, const py::object& reduce) {
   Clip job("clip_by_global_norm", grads, in_place);
+  job.call.reduce_with(reduce);
   job.call.require_whole(kUseAdapter);
   GlobalClipOptions options{read_scalar(job.call, max_norm, {"max_norm"}),
                             read_number(job.call.check(), ord, {"ord"})};

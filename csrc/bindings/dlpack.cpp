@@ -8,13 +8,14 @@ namespace optimcore::bindings {
 namespace {
 
 /// In the order of DType.
-constexpr std::array<DLDataType, 7> kDTypes = {{{kDLFloat, 64, 1},
+constexpr std::array<DLDataType, 8> kDTypes = {{{kDLFloat, 64, 1},
                                                 {kDLFloat, 32, 1},
                                                 {kDLFloat, 16, 1},
                                                 {kDLBfloat, 16, 1},
                                                 {kDLInt, 16, 1},
                                                 {kDLInt, 64, 1},
-                                                {kDLBool, 8, 1}}};
+                                                {kDLBool, 8, 1},
+                                                {kDLInt, 8, 1}}};
 
 constexpr const char* kVersioned = "dltensor_versioned";
 constexpr const char* kLegacy = "dltensor";

@@ -17,6 +17,7 @@ PYBIND11_MODULE(_core, module) {
   });
 
   module.attr("version") = OPTIMCORE_VERSION;
+  module.attr("state_block") = kStateBlock;
   module.def("set_num_threads", &set_num_threads);
   module.def("get_num_threads", &get_num_threads);
   module.def("cpu_isa", &cpu_isa);
@@ -26,6 +27,11 @@ PYBIND11_MODULE(_core, module) {
   });
   bindings::bind_buffer(module);
   bindings::bind_optimizer(module);
+  bindings::bind_stepper(module);
+  bindings::bind_tracing(module);
+#ifdef OPTIMCORE_WITH_XLA
+  bindings::bind_xla_handlers(module);
+#endif
   bindings::bind_norms(module);
   bindings::bind_group_norm(module);
   bindings::bind_clipping(module);

@@ -11,9 +11,10 @@ namespace {
 constexpr const char* kCombineRanks = "pass its local tensor, and combine the ranks' norms";
 
 template <bool kEach>
-py::object norms(const py::object& root, const py::object& ord) {
+py::object norms(const py::object& root, const py::object& ord, const py::object& reduce) {
   Operands tree(kEach ? "tensor_norms" : "global_norm", "tree", root, Use::measure);
   Call& call = tree.call;
+  call.reduce_with(reduce);
   call.require_whole(kCombineRanks);
   const double order = read_number(call.check(), ord, {"ord"});
   const auto count = static_cast<std::int64_t>(tree.tensors.size());

@@ -7,7 +7,6 @@
 #include "bindings/values.h"
 #include "ops/backend.h"
 #include "ops/overlap.h"
-#include "ops/step_plan.h"
 
 namespace optimcore::bindings {
 namespace {
@@ -20,7 +19,7 @@ class Engine {
   /// Takes on `tree`, whose leaves start with the present ones, and gives the new leaves state.
   /// `groups` starts with the present groups; `membership` is for the new leaves.
   void extend(std::shared_ptr<Tree> tree, const std::vector<std::size_t>& membership,
-              const py::dict& defaults, const py::list& groups) {
+              const py::list& groups) {
     Call call(rule_->name(), paths_in(tree.get()));
     const Leaves& leaves = tree->leaves();
     if (leaves.empty()) call.check().fail({"params"}, "must hold at least one array");
@@ -37,73 +36,73 @@ class Engine {
     check_device(call);
     call.forget_writes();
 
-    std::vector<detail::MomentNames> moments = moments_;
-    for (std::size_t g = moments.size(); g < groups.size(); ++g) {
-      moments.push_back(
-          rule_->check(call, defaults, groups[g], groups.size() > 1 ? g : Name::kWhole));
+    std::vector<detail::Needs> needs = needs_;
+    for (std::size_t g = needs.size(); g < groups.size(); ++g) {
+      needs.push_back(checked_needs(call, groups[g], groups.size() > 1 ? g : Name::kWhole));
     }
     std::vector<StateSpec> specs;
     std::vector<DType> dtypes = dtypes_;
     for (std::size_t i = first; i < params.size(); ++i) {
       params[i].group = membership.at(i - first);
-      specs.push_back(detail::state_spec_for(moments.at(params[i].group), params[i].value.dtype));
+      specs.push_back(needs.at(params[i].group).for_weight(params[i].value.dtype));
       dtypes.push_back(params[i].value.dtype);
     }
     state_.extend(call, std::span(params).subspan(first), specs, first);
-    if (first == 0) never_skipped_ = call.empty(DType::boolean);
     params_ = std::move(params);
-    moments_ = std::move(moments);
+    needs_ = std::move(needs);
     dtypes_ = std::move(dtypes);
     tree_ = std::move(tree);
     device_ = call.device();
   }
 
   /// Refuses hyperparameters that are invalid, or need state that group `group` does not have.
-  void check_group(const py::dict& defaults, const py::list& overrides, std::size_t group) const {
+  void check_group(const py::dict& values, std::size_t group) {
     Call call(rule_->name(), paths_in(tree_.get()));
     anchor(call);
-    const auto needed =
-        rule_->check(call, defaults, overrides, moments_.size() > 1 ? group : Name::kWhole);
+    const detail::Needs now = checked_needs(call, values, needs_.size() > 1 ? group : Name::kWhole);
+    const detail::Needs& made = needs_.at(group);
+    const char* missing = now.storage.ema_decay && !made.storage.ema_decay ? "ema" : nullptr;
     for (int k = 0; k < kMaxMoments; ++k) {
-      if (needed[k] == nullptr || moments_.at(group)[k] != nullptr) continue;
-      call.check().fail({"that value"}, std::string("needs the state '") + needed[k] +
-                                            "', which was not created: make a new optimizer");
+      if (now.moments[k] != nullptr && made.moments[k] == nullptr) missing = now.moments[k];
     }
+    if (missing == nullptr) return;
+    call.check().fail({"that value"}, std::string("needs the state '") + missing +
+                                          "', which was not created: make a new optimizer");
   }
 
-  /// Reads and checks the options that hold for all groups.
-  StepOptions shared_options(const py::object& max_grad_norm, const py::object& skip) const {
-    const Context context;
-    const Checker check(rule_->name(), context);
-    StepOptions options;
-    if (!max_grad_norm.is_none()) {
-      options.max_grad_norm = read_number(check, max_grad_norm, {"max_grad_norm"});
-      check.number({"max_grad_norm"}, *options.max_grad_norm, detail::kLimit);
-    }
-    options.skip_nonfinite = read_flag(check, skip, {"skip_nonfinite"});
-    return options;
+  void check_shared(const py::dict& values) const {
+    Call call(rule_->name());
+    read_shared(call.check(), values);
   }
 
+  /// Each of `groups` is a list of dicts that override `defaults`, later ones first in rank.
   py::tuple step(const py::object& grads, const py::dict& defaults, const py::list& groups,
-                 const py::object& max_grad_norm, const py::object& skip_nonfinite,
-                 const py::object& grad_scale, const py::object& grad_norm) {
+                 const py::dict& shared, const py::object& grad_scale,
+                 const py::object& grad_norm) {
     Call call(rule_->name(), paths_in(tree_.get()), &workspace_);
     const Leaves leaves = tree_->match(grads, grads_label_);
-    const DType norm_dtype = read_tensors(call, leaves);
+    read_tensors(call, leaves);
+    rule_->reset(call, groups.size(), defaults);
+    for (std::size_t g = 0; g < groups.size(); ++g) {
+      for (const py::handle values : py::list(groups[g]))
+        rule_->read(call, g, values, g, RuleBinding::Others::refused);
+    }
 
-    StepOptions options = shared_options(max_grad_norm, skip_nonfinite);
+    StepOptions options = read_shared(call.check(), shared);
     if (!grad_scale.is_none()) options.grad_scale = read_scalar(call, grad_scale, {"grad_scale"});
     if (!grad_norm.is_none()) options.grad_norm = read_scalar(call, grad_norm, {"grad_norm"});
-    std::optional<Result> norm;
-    if (options.max_grad_norm || options.skip_nonfinite) {
-      if (!options.grad_norm) call.require_whole("pass the whole norm as grad_norm");
-      options.norm_out = norm.emplace(call.empty(norm_dtype)).tensor;
-    }
-    const Result skipped = options.skip_nonfinite ? call.empty(DType::boolean) : never_skipped_;
-    options.skipped_out = static_cast<bool*>(skipped.tensor.data);
+    if (rule_->takes_norms()) call.require_whole("use optimcore.torch");
+    if ((options.max_grad_norm || options.skip_nonfinite) && !options.grad_norm)
+      call.require_whole("pass the whole norm as grad_norm");
     options.step_count = state_.step_count();
-    rule_->step(call, params_, defaults, groups, options);
-    return py::make_tuple(norm ? call.deliver(*norm) : py::none(), call.deliver(skipped));
+    return answers_.step(call, *rule_, params_, options);
+  }
+
+  py::object averages() const {
+    Call call(rule_->name(), paths_in(tree_.get()));
+    anchor(call);
+    const Leaves leaves = state_.averages(call);
+    return std::ranges::all_of(leaves, &py::object::is_none) ? py::none() : tree_->rebuild(leaves);
   }
 
   py::object step_count() const {
@@ -117,10 +116,15 @@ class Engine {
     return call.deliver(count);
   }
 
-  void reset() const {
+  void reset() {
     Call call(rule_->name(), paths_in(tree_.get()));
     anchor(call);
-    state_.clear(call);
+    for (std::size_t i = 0; i < params_.size(); ++i) {
+      if (!params_[i].ema) continue;
+      call.read(tree_->leaves()[i], Use::read, {"params", i}, params_[i].value);
+      call.check().like({"params", i}, params_[i].value, params_[i].ema->shape, dtypes_[i]);
+    }
+    state_.clear(call, params_);
   }
 
   std::vector<std::string> state_names() const {
@@ -141,9 +145,15 @@ class Engine {
   }
 
  private:
+  detail::Needs checked_needs(Call& call, py::handle values, std::size_t label) {
+    rule_->reset(call, 1, {});
+    rule_->read(call, 0, values, label, RuleBinding::Others::refused);
+    rule_->check(call.check(), 0, label);
+    return rule_->needs(0);
+  }
+
   /// Pointers are read afresh at every step: a tensor's memory can be swapped under it.
-  DType read_tensors(Call& call, const Leaves& grads) {
-    DType norm_dtype = DType::float32;
+  void read_tensors(Call& call, const Leaves& grads) {
     for (std::size_t i = 0; i < params_.size(); ++i) {
       Parameter& param = params_[i];
       const bool steps = !grads[i].is_none();
@@ -161,10 +171,8 @@ class Engine {
                                                         detail::to_text(param.value.dtype));
       }
       call.read(grads[i], Use::read, {"grads", i}, param.grad ? *param.grad : param.grad.emplace());
-      if (param.value.dtype == DType::float64) norm_dtype = DType::float64;
     }
     check_device(call);
-    return norm_dtype;
   }
 
   /// Puts a call that reads no other array in the parameters' library, device and stream.
@@ -186,10 +194,10 @@ class Engine {
   std::shared_ptr<Tree> tree_;
   Device device_;
   std::vector<Parameter> params_;
-  std::vector<DType> dtypes_;                 ///< What each parameter's state was made for.
-  std::vector<detail::MomentNames> moments_;  ///< What each group was given.
+  std::vector<DType> dtypes_;         ///< What each parameter's state was made for.
+  std::vector<detail::Needs> needs_;  ///< What each group was given.
   State state_;
-  Result never_skipped_;  ///< The answer of every step that cannot skip.
+  StepAnswers answers_;
   Workspace workspace_;
 };
 
@@ -212,10 +220,8 @@ void bind_optimizer(py::module_& module) {
       .def(py::init<const std::string&>())
       .def("extend", &Engine::extend)
       .def("check_group", &Engine::check_group)
-      .def("check_shared",
-           [](const Engine& engine, const py::object& max_grad_norm, const py::object& skip) {
-             engine.shared_options(max_grad_norm, skip);
-           })
+      .def("check_shared", &Engine::check_shared)
+      .def("averages", &Engine::averages)
       .def("step", &Engine::step)
       .def("step_count", &Engine::step_count)
       .def("reset", &Engine::reset)

@@ -21,7 +21,10 @@ class State {
   /// Gives zeroed state to `params`, which are the optimizer's from position `first` on.
   void extend(Call& call, std::span<Parameter> params, std::span<const StateSpec> specs,
               std::size_t first);
-  void clear(Call& call) const;
+  /// Zeroes it, and starts the averages again from the weights of `params`.
+  void clear(Call& call, std::span<const Parameter> params) const;
+  /// For each parameter, an array that shares its average's memory, or None.
+  Leaves averages(const Call& call) const;
 
   const std::vector<Entry>& entries() const { return entries_; }
   std::int64_t* step_count() const { return static_cast<std::int64_t*>(entries_[0].tensor.data); }
@@ -33,6 +36,7 @@ class State {
 
  private:
   std::vector<Result> blocks_;
+  std::vector<Result> averages_;  ///< Arrays of their own, as users see them.
   std::vector<Entry> entries_;
 };
 

@@ -3,6 +3,7 @@
 
 #include "cpu/narrow.h"
 #include "cpu/strided.h"
+#include "kernels/keeping.h"
 #include "kernels/matrix.h"
 #include "kernels/rows.h"
 
@@ -35,6 +36,13 @@ OPTIMCORE_KERNEL void store_first([[maybe_unused]] char* to, [[maybe_unused]] in
 #endif
 }
 
+/// A block of int8 state spans several registers, which wait here until its top is known.
+struct PendingBlock {
+  Bits levels[kStateBlock / Bits::kCount];
+  Bits signs[kStateBlock / Bits::kCount];
+  Bits top;
+};
+
 /// The lanes from element `index` on. A dense access is a whole register of contiguous operands;
 /// any other has `live` elements, padded with zeros, in any layout.
 template <class Row, int N, bool kDense>
@@ -46,6 +54,7 @@ struct Access {
   const std::int64_t* walks;
   std::int64_t index;
   int live;
+  PendingBlock* pending = nullptr;  ///< One for each moment.
 
   OPTIMCORE_KERNEL DType dtype(int k) const { return Row::dtype(k, item.dtype[k]); }
   OPTIMCORE_KERNEL bool has(int k) const { return item.data[k] != nullptr; }
@@ -53,6 +62,7 @@ struct Access {
   OPTIMCORE_KERNEL V read(int k) const { return get<V>(k); }
   OPTIMCORE_KERNEL V read_half(int k) const { return from_half(get<Shorts>(k)); }
   OPTIMCORE_KERNEL Bits read_bits(int k) const { return zero_extend(get<Shorts>(k)); }
+  OPTIMCORE_KERNEL Bits read_bytes(int k) const { return zero_extend(get<Bytes>(k)); }
   OPTIMCORE_KERNEL void write(int k, V x) const { put(k, x); }
   OPTIMCORE_KERNEL void write_half(int k, V x) const { put(k, to_half(x)); }
   OPTIMCORE_KERNEL void write_bits(int k, Bits x) const { put(k, low_halves(x)); }
@@ -60,6 +70,40 @@ struct Access {
   OPTIMCORE_KERNEL V without_padding(V x) const {
     for (int lane = live; !kDense && lane < V::kCount; ++lane) x.v[lane] = 0;
     return x;
+  }
+
+  /// Each lane's place in the item, or in the order that `walk` gives, modulo 2^32.
+  OPTIMCORE_KERNEL Bits positions(const std::int64_t* walk) const {
+    static constexpr std::uint32_t kSteps[] = {0, 1, 2,  3,  4,  5,  6,  7,
+                                               8, 9, 10, 11, 12, 13, 14, 15};
+    if (walk == nullptr) return Bits::at(kSteps) + static_cast<std::uint32_t>(index);
+    std::uint32_t offsets[Bits::kCount];
+    list_offsets(offsets, walk, index, Bits::kCount);
+    return Bits::at(offsets);
+  }
+
+  /// For each lane, the entry of `values` for its block of state (kernels/codes.h).
+  OPTIMCORE_KERNEL Bits per_block(const std::uint16_t* values) const {
+    return values[static_cast<std::uint64_t>(index) / kStateBlock];
+  }
+
+  /// Stores each block's top `level` in `tops`, and writes the bytes `encode(level, sign, top)`.
+  template <class Encode>
+  OPTIMCORE_KERNEL void write_blocks(int k, std::uint16_t* tops, Bits level, Bits sign,
+                                     Encode encode) const {
+    PendingBlock& block = pending[k - kMoment];
+    const int offset = static_cast<std::uint64_t>(index) % kStateBlock;
+    block.levels[offset / V::kCount] = level;
+    block.signs[offset / V::kCount] = sign;
+    block.top = offset == 0 ? level : larger(block.top, level);
+    if (offset + V::kCount < kStateBlock && index + live < item.count) return;
+    const std::uint32_t top = tops[static_cast<std::uint64_t>(index) / kStateBlock] =
+        largest(block.top);
+    for (int at = 0; at <= offset; at += V::kCount) {
+      const Access part{item, walks, index - offset + at, at < offset ? V::kCount : live};
+      part.put(k, low_bytes(encode(block.levels[at / V::kCount], block.signs[at / V::kCount],
+                                   Bits(top))));
+    }
   }
 
   /// For each lane, the value for its column of `matrix`, or else for its row.
@@ -113,12 +157,14 @@ OPTIMCORE_KERNEL void sweep(const K& kernel, const Pass<N>& pass, Chunk chunk, M
   const Item<N> item = pass.items[chunk.item];
   const std::int64_t end = chunk.begin + chunk.count;
   std::int64_t index = chunk.begin;
+  PendingBlock blocks[kMaxMoments];
+  PendingBlock* pending = K::kRows == Rows::few ? blocks : nullptr;
   if (item.dense) {
-    with_row(item, [&]<class Row>(Row) {
+    with_row<K::kRows>(item, [&]<class Row>(Row) {
       using At = Access<Row, N, true>;
       const auto constants = kernel.template constants<typename At::Real>(chunk.item);
       for (; index + At::V::kCount <= end; index += At::V::kCount) {
-        kernel(At{item, nullptr, index, At::V::kCount}, constants, more...);
+        kernel(At{item, nullptr, index, At::V::kCount, pending}, constants, more...);
       }
     });
   }
@@ -128,7 +174,7 @@ OPTIMCORE_KERNEL void sweep(const K& kernel, const Pass<N>& pass, Chunk chunk, M
     const auto constants = kernel.template constants<typename At::Real>(chunk.item);
     for (; index < end; index += At::V::kCount) {
       const auto live = static_cast<int>(end - index < At::V::kCount ? end - index : At::V::kCount);
-      kernel(At{item, pass.walks, index, live}, constants, more...);
+      kernel(At{item, pass.walks, index, live, pending}, constants, more...);
     }
   });
 }

@@ -88,6 +88,9 @@ OPTIMCORE_KERNEL Doubles as_floats(WideBits x) { return __builtin_bit_cast(Doubl
 OPTIMCORE_KERNEL Floats abs(Floats x) { return as_floats(as_bits(x) & 0x7FFFFFFFU); }
 OPTIMCORE_KERNEL Doubles abs(Doubles x) { return as_floats(as_bits(x) & (~0ULL >> 1)); }
 
+OPTIMCORE_KERNEL Bits smaller(Bits a, Bits b) { return Bits::of(a.v < b.v ? a.v : b.v); }
+OPTIMCORE_KERNEL Bits larger(Bits a, Bits b) { return Bits::of(a.v > b.v ? a.v : b.v); }
+
 #if defined(__x86_64__)
 OPTIMCORE_KERNEL Floats sqrt(Floats x) { return Floats::of(OPTIMCORE_X86(sqrt_ps)(x.v)); }
 OPTIMCORE_KERNEL Doubles sqrt(Doubles x) { return Doubles::of(OPTIMCORE_X86(sqrt_pd)(x.v)); }

@@ -1,4 +1,4 @@
-// Conversions between 16-bit storage and 32-bit lanes.
+// Conversions between narrow storage and 32-bit lanes.
 #pragma once
 
 #include "cpu/lanes.h"
@@ -13,6 +13,55 @@ struct Shorts {
 
 OPTIMCORE_KERNEL Shorts low_halves(Bits x) {
   return {__builtin_convertvector(x.v, Shorts::Native)};
+}
+
+/// As many bytes.
+struct Bytes {
+  using Native = Register<std::uint8_t, kRegisterBytes / 4>::type;
+  Native v;
+};
+
+// The compilers' own conversions between bytes and words go one lane at a time.
+OPTIMCORE_KERNEL Bits zero_extend(Bytes x) {
+#if defined(__AVX2__)
+  __m128i whole{};
+  std::memcpy(&whole, &x, sizeof x);
+  return __builtin_bit_cast(Bits, OPTIMCORE_X86(cvtepu8_epi32)(whole));
+#elif defined(__x86_64__)
+  const __m128i whole = _mm_cvtsi32_si128(__builtin_bit_cast(int, x));
+  return __builtin_bit_cast(Bits,
+                            _mm_unpacklo_epi16(_mm_unpacklo_epi8(whole, __m128i{}), __m128i{}));
+#else
+  return Bits::of(__builtin_convertvector(x.v, Bits::Native));
+#endif
+}
+
+/// Each lane must be below 256.
+OPTIMCORE_KERNEL Bytes low_bytes(Bits x) {
+#if defined(__AVX512F__)
+  return __builtin_bit_cast(Bytes, _mm512_cvtepi32_epi8(__builtin_bit_cast(__m512i, x)));
+#elif defined(__x86_64__)
+  constexpr int kParts = kRegisterBytes / 16;
+  __m128i parts[kParts];
+  std::memcpy(parts, &x, sizeof x);
+  const __m128i packed = _mm_packus_epi16(_mm_packs_epi32(parts[0], parts[kParts - 1]), __m128i{});
+  Bytes bytes;
+  std::memcpy(&bytes, &packed, sizeof bytes);
+  return bytes;
+#else
+  return {__builtin_convertvector(x.v, Bytes::Native)};
+#endif
+}
+
+OPTIMCORE_KERNEL std::uint32_t largest(Bits x) {
+#if defined(__AVX512F__)
+  return _mm512_reduce_max_epu32(__builtin_bit_cast(__m512i, x));
+#else
+  std::uint32_t most = 0;
+  OPTIMCORE_UNROLL
+  for (int lane = 0; lane < Bits::kCount; ++lane) most = x.v[lane] > most ? x.v[lane] : most;
+  return most;
+#endif
 }
 
 #if defined(__AVX2__)

@@ -24,12 +24,21 @@ void visit_sized(Strided view, std::int64_t first, int count, Move move) {
 
 template <class Move>
 void visit(Strided view, std::int64_t first, int count, Move move) {
+  if (view.element_size == 1) return visit_sized<1>(view, first, count, move);
   if (view.element_size == 2) return visit_sized<2>(view, first, count, move);
   if (view.element_size == 4) return visit_sized<4>(view, first, count, move);
   visit_sized<8>(view, first, count, move);
 }
 
 }  // namespace
+
+void list_offsets(std::uint32_t* offsets, const std::int64_t* walk, std::int64_t first, int count) {
+  for (std::int64_t done = 0; done < count;) {
+    const std::int64_t run = std::min(count - done, walk[1] - (first + done) % walk[1]);
+    const std::int64_t start = offset_in(walk, first + done);
+    for (std::int64_t i = 0; i < run; ++i) offsets[done++] = start + i * walk[2];
+  }
+}
 
 void gather(void* packed, Strided view, std::int64_t first, int count) {
   visit(view, first, count, [packed](const char* address, std::size_t offset, std::size_t bytes) {

@@ -11,6 +11,9 @@ struct Strided {
   int element_size;
 };
 
+/// The offsets of `count` elements along `walk`, modulo 2^32.
+void list_offsets(std::uint32_t* offsets, const std::int64_t* walk, std::int64_t first, int count);
+
 void gather(void* packed, Strided view, std::int64_t first, int count);
 void scatter(const void* packed, Strided view, std::int64_t first, int count);
 

@@ -10,8 +10,8 @@ namespace optimcore::detail::cpu {
 /// Each thread's share of a batch: a weight and its two moments then take 768 KB of its L2.
 inline constexpr std::int64_t kBatchElementsPerThread = 65536;
 
-template <class Rule>
-void step_in_batches(const TrustStep<Rule>& step, int threads) {
+template <class Rule, class Keeping>
+void step_in_batches(const TrustStep<Rule, Keeping>& step, int threads) {
   const auto& pass = step.pass;
   for (std::uint32_t begin = 0, end = 0; begin < pass.item_count; begin = end) {
     std::int64_t elements = 0;

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "cuda/lanes.cuh"
+#include "cuda/prefetch.cuh"
 #include "cuda/tuning.h"
+#include "kernels/codes.h"
 #include "kernels/matrix.h"
 #include "kernels/rows.h"
 
@@ -59,22 +61,68 @@ struct Access {
       });
     }
   }
+  OPTIMCORE_KERNEL Bits read_bytes(int k) const { return get<std::uint8_t, std::uint32_t>(k); }
   OPTIMCORE_KERNEL void write(int k, V x) const { put<Real>(k, x); }
-  OPTIMCORE_KERNEL void write_half(int k, V x) const { write_bits(k, to_half(x)); }
+  OPTIMCORE_KERNEL void write_half(int k, V x) const {
+    put_pairs(k, x, [](float a, float b) { return __floats2half2_rn(a, b); });
+  }
+  OPTIMCORE_KERNEL void write_bfloat(int k, V x) const {
+    put_pairs(k, x, [](float a, float b) { return __floats2bfloat162_rn(a, b); });
+  }
   OPTIMCORE_KERNEL void write_bits(int k, Bits x) const { put<std::uint16_t>(k, x); }
 
   OPTIMCORE_KERNEL V without_padding(V x) const {
     return each_lane<kLanes>([&](int i) { return is_live(i / kWidth) ? x.v[i] : Real{0}; });
   }
 
-  /// Starts bringing an operand into the L2 cache.
-  OPTIMCORE_KERNEL void prefetch(int k) const {
-    if constexpr (kWidth > 1) {
-      using Stored = std::conditional_t<Row::kBytes == 2, std::uint16_t, Real>;
-      each_access<Stored>(k, [](int /*d*/, void* address) {
-        asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
-      });
+  /// Each lane's place in the item, or in the order that `walk` gives, modulo 2^32.
+  OPTIMCORE_KERNEL Bits positions(const std::int64_t* walk) const {
+    const auto from = [&](std::int64_t first, std::int64_t step) {
+      return each_lane<kLanes>([&](int i) -> std::uint32_t { return first + i * step; });
+    };
+    if (kDepth == 1 && walk == nullptr) return from(route.first, 1);
+    if (kDepth == 1 && walk[1] % kWidth == 0)
+      return from(strided_offset(walk, route.first), walk[2]);
+    return each_lane<kLanes>([&](int i) -> std::uint32_t {
+      const std::int64_t index = route.first + i / kWidth * route.stride + i % kWidth;
+      return walk != nullptr ? strided_offset(walk, index) : index;
+    });
+  }
+
+  /// For each lane, the entry of `values` for its block of state (kernels/codes.h).
+  OPTIMCORE_KERNEL Bits per_block(const std::uint16_t* values) const {
+    __builtin_assume(__isGlobal(values));
+    return each_lane<kLanes>([&](int i) -> std::uint32_t {
+      return is_live(i / kWidth) ? values[block_of(i / kWidth)] : 0;
+    });
+  }
+
+  /// Stores each block's top `level` in `tops`, and writes the bytes `encode(level, sign, top)`.
+  template <class Encode>
+  OPTIMCORE_KERNEL void write_blocks(int k, std::uint16_t* tops, Bits level, Bits sign,
+                                     Encode encode) const {
+    static_assert(kDepth == 1);
+    constexpr int kTeam = kStateBlock / kWidth;
+    __builtin_assume(__isGlobal(tops));
+    std::uint32_t top = 0;
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) top = ::max(top, level.v[i]);
+    // The threads that are here are the first of their warp.
+    const int lane = threadIdx.x % 32;
+    const int present = lane + (route.end - route.position + kWidth - 1U) / kWidth;
+    if (present >= 32) {
+#pragma unroll
+      for (int distance = kTeam / 2; distance > 0; distance /= 2)
+        top = ::max(top, __shfl_xor_sync(~0U, top, distance));
+    } else {
+#pragma unroll 1
+      for (int other = 0; other < kTeam; ++other) {
+        const int source = lane / kTeam * kTeam + other;
+        top = ::max(top, __shfl_sync((1U << present) - 1, top, source < present ? source : lane));
+      }
     }
+    if (lane % kTeam == 0) tops[block_of(0)] = top;
+    put<std::uint8_t>(k, encode(level, sign, Bits(top)));
   }
 
   /// For each lane, the value for its column of `matrix`, or else for its row.
@@ -112,6 +160,29 @@ struct Access {
  private:
   OPTIMCORE_KERNEL bool is_live(int d) const {
     return d == 0 || route.position + d * route.gap < route.end;
+  }
+
+  OPTIMCORE_KERNEL std::uint64_t block_of(int d) const {
+    return static_cast<std::uint64_t>(route.first + d * route.stride) / kStateBlock;
+  }
+
+  /// One instruction rounds two values.
+  template <class Round>
+  OPTIMCORE_KERNEL void put_pairs(int k, V x, Round round) const {
+    each_access<std::uint16_t>(k, [&](int d, void* address) {
+      if constexpr (kWidth == 1) {
+        const auto value = round(x.v[d], 0).x;
+        *static_cast<std::decay_t<decltype(value)>*>(address) = value;
+      } else {
+        Vector<std::uint32_t, kWidth / 2> part;
+#pragma unroll
+        for (int i = 0; i < kWidth; i += 2) {
+          const auto pair = round(x.v[d * kWidth + i], x.v[d * kWidth + i + 1]);
+          part.v[i / 2] = reinterpret_cast<const std::uint32_t&>(pair);
+        }
+        *static_cast<decltype(part)*>(address) = part;
+      }
+    });
   }
 
   template <class Use>
@@ -166,18 +237,19 @@ struct Access {
 
 /// Calls `use(item, type_identity<Access>)` with the best access to an item. `vectors` says whether
 /// the elements to come make whole vectors.
-template <int kDepth, int N, class Use>
+template <class K, int N, class Use>
 OPTIMCORE_KERNEL void with_access(const Item<N>& listed, bool vectors, Use&& use) {
   if (listed.dense && vectors) {
     // A local copy, so that the compiler knows that stores do not change the pointers.
     const Item<N> item = listed;
-    with_row(item, [&]<class Row>(Row) {
+    with_row<K::kRows>(item, [&]<class Row>(Row) {
       constexpr int kWidth = 16 / sizeof(typename Row::Real);
-      use(item, std::type_identity<Access<Row, N, kWidth, kDepth>>{});
+      use(item, std::type_identity<Access<Row, N, kWidth, K::kDepth>>{});
     });
   } else {
     with_general_row(listed, [&]<class Row>(Row) {
-      use(listed, std::type_identity<Access<Row, N, 1, 16 / sizeof(typename Row::Real)>>{});
+      constexpr int kAccesses = K::kRows == Rows::few ? 1 : 16 / sizeof(typename Row::Real);
+      use(listed, std::type_identity<Access<Row, N, 1, kAccesses>>{});
     });
   }
 }
@@ -194,7 +266,13 @@ OPTIMCORE_KERNEL void sweep(const K& kernel, const Pass<N>& pass, Chunk chunk, M
              more...);
     }
   };
-  with_access<K::kDepth>(pass.items[chunk.item], chunk.count % kVector == 0, run);
+
+#pragma unroll
+  for (int k = 0; k < N; ++k) {
+    if ((K::kPrefetched >> k & 1U) != 0)
+      prefetch(pass.items[chunk.item], k, chunk.begin, chunk.count);
+  }
+  with_access<K>(pass.items[chunk.item], chunk.count % kVector == 0, run);
 }
 
 }  // namespace optimcore::detail::cuda

@@ -38,8 +38,9 @@ struct Lanewise {
 /// call it, and all of a team get the same result.
 template <class Reducer>
 OPTIMCORE_KERNEL double warp_fold(double value, int team = 32) {
-  for (int distance = team / 2; distance > 0; distance /= 2) {
-    value = Reducer::combine(value, __shfl_xor_sync(~0U, value, distance));
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2) {
+    if (distance < team) value = Reducer::combine(value, __shfl_xor_sync(~0U, value, distance));
   }
   return value;
 }

@@ -10,21 +10,48 @@ namespace optimcore::detail::cuda {
 /// With more slots in a group, every block adding them up for itself costs more than a launch.
 inline constexpr int kMostUnfoldedSlots = 32;
 
-template <class Direction, class Row, int kWidth, bool kChannelsLast>
-__global__ void __launch_bounds__(kThreads, kWidth == kVector ? kResidentBlocks : 2)
-    visit_tiles(const __grid_constant__ Direction pass, const Visit visit) {
+inline constexpr int kSummedChannels = 8;
+
+/// The block adds up a few channels' sums over all samples and spans.
+OPTIMCORE_KERNEL void sum_channels(const GroupNormBackward& pass, int block, TwoSums* shared) {
+  constexpr int kPhases = kThreads / kSummedChannels;
+  const int phase = threadIdx.x / kSummedChannels;
+  const int channel = block * kSummedChannels + threadIdx.x % kSummedChannels;
+  const int channels = pass.tiling.channels;
+  const std::int64_t rows = channel < channels ? pass.tiling.samples * pass.tiling.spans : 0;
+  TwoSums total{};
+  await_earlier_launch();
+  allow_next_launch();
+#pragma unroll 4
+  for (std::int64_t row = phase; row < rows; row += kPhases)
+    total.add(pass.channel_sums[row * channels + channel]);
+  shared[threadIdx.x] = total;
+  __syncthreads();
+  if (phase > 0 || channel >= channels) return;
+#pragma unroll 8
+  for (int other = 1; other < kPhases; ++other)
+    total.add(shared[other * kSummedChannels + threadIdx.x]);
+  pass.report_channel(channel, total);
+}
+
+/// The first `summing` blocks of a second visit add up channels, beside the work on the tiles.
+template <class Direction, class Row, int kWidth, bool kChannelsLast, int kTry = 0>
+__global__ void __launch_bounds__(kThreads, kWidth == kVector ? kResidentBlocks - (kTry == 2) : 2)
+    visit_tiles(const __grid_constant__ Direction pass, const Visit visit, const unsigned summing) {
   __shared__ TileMemory<typename Row::Real> shared;
-  if (!visit.writes) allow_next_launch();
+  if constexpr (Direction::kBackward) {
+    if (blockIdx.x < summing) return sum_channels(pass, blockIdx.x, shared.strands);
+  }
   // A second visit runs backwards, to start on what is still in the cache.
   const std::uint32_t number = visit.measures ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
-  TileVisitor<Direction, Row, kWidth, kChannelsLast>(pass, number, shared).run(visit);
+  TileVisitor<Direction, Row, kWidth, kChannelsLast, kTry>(pass, number, shared).run(visit);
 }
 
 /// A warp adds up the slots of one group of one sample.
 template <class Direction>
 __global__ void fold_slots(const __grid_constant__ Direction pass) {
-  allow_next_launch();
   await_earlier_launch();
+  allow_next_launch();
   const std::int64_t number = (std::int64_t{blockIdx.x} * kThreads + threadIdx.x) / 32;
   if (number >= pass.tiling.samples * pass.tiling.groups) return;
   const int group = number % pass.tiling.groups;
@@ -37,33 +64,9 @@ __global__ void fold_slots(const __grid_constant__ Direction pass) {
   if (threadIdx.x % 32 == 0) slots[0] = total;
 }
 
-inline constexpr int kSummedChannels = 8;
-
-/// A block adds up a few channels over all samples and spans.
-template <class Direction>
-__global__ void sum_channels(const __grid_constant__ Direction pass) {
-  constexpr int kPhases = kThreads / kSummedChannels;
-  __shared__ TwoSums shared[kPhases][kSummedChannels];
-  await_earlier_launch();
-  const int own = threadIdx.x % kSummedChannels;
-  const int phase = threadIdx.x / kSummedChannels;
-  const int channel = blockIdx.x * kSummedChannels + own;
-  const int channels = pass.tiling.channels;
-  const std::int64_t rows = channel < channels ? pass.tiling.samples * pass.tiling.spans : 0;
-  TwoSums total{};
-#pragma unroll 8
-  for (std::int64_t row = phase; row < rows; row += kPhases)
-    total.add(pass.channel_sums[row * channels + channel]);
-  shared[phase][own] = total;
-  __syncthreads();
-  if (phase > 0 || channel >= channels) return;
-  for (int other = 1; other < kPhases; ++other) total.add(shared[other][own]);
-  pass.report_channel(channel, total);
-}
-
 template <class Direction>
 auto tile_kernel(const Direction& pass) {
-  void (*kernel)(Direction, Visit) = nullptr;
+  void (*kernel)(Direction, Visit, unsigned) = nullptr;
   const auto choose = [&]<class Row, int kWidth>() {
     kernel = pass.tiling.channels_last ? visit_tiles<Direction, Row, kWidth, true>
                                        : visit_tiles<Direction, Row, kWidth, false>;
@@ -81,6 +84,13 @@ auto tile_kernel(const Direction& pass) {
   } else {
     choose.template operator()<UniformRow<float16>, kVector>();
   }
+  if (const char* v = std::getenv("OC_TRY")) {
+    using R = UniformRow<bfloat16>;
+    const bool l = pass.tiling.channels_last;  // TRY
+    if (*v == '1')
+      return l ? visit_tiles<Direction, R, 4, true, 1> : visit_tiles<Direction, R, 4, false, 1>;
+    return l ? visit_tiles<Direction, R, 4, true, 2> : visit_tiles<Direction, R, 4, false, 2>;
+  }
   return kernel;
 }
 
@@ -91,22 +101,23 @@ void group_norm(Direction pass, void* stream) {
   const auto tiles = static_cast<unsigned>(tiling.samples * tiling.tiles_per_sample());
   const bool writes = pass.item.data[kOutput] != nullptr || !Direction::kBackward;
   const bool at_once = tiling.slots == 1;
-  const bool early = tiles > 0 && can_start_early(kernel);
-  if (tiles > 0) launch(kernel, {tiles, stream}, pass, Visit{true, writes && at_once});
-  if (tiles > 0 && writes && !at_once) {
-    if (tiling.slots > kMostUnfoldedSlots) {
-      const auto blocks =
-          static_cast<unsigned>((tiling.samples * tiling.groups * 32 - 1) / kThreads + 1);
-      launch(fold_slots<Direction>, {blocks, stream, 0, early}, pass);
-      pass.folded = true;
-    }
-    launch(kernel, {tiles, stream, 0, early}, pass, Visit{false, true});
-  }
+  const bool early = can_start_early(kernel);
+  const unsigned second = writes && !at_once ? tiles : 0;
+  unsigned summing = 0;
   if constexpr (Direction::kBackward) {
-    const unsigned blocks = (tiling.channels - 1) / kSummedChannels + 1;
-    if (pass.channel_sums != nullptr)
-      launch(sum_channels<Direction>, {blocks, stream, 0, early}, pass);
+    if (pass.channel_sums != nullptr) summing = (tiling.channels - 1) / kSummedChannels + 1;
   }
+  if (tiles > 0)
+    launch(kernel, {tiles, stream, 0, early && !std::getenv("OC_FIRST")}, pass,
+           Visit{true, writes && at_once}, 0);
+  if (second > 0 && tiling.slots > kMostUnfoldedSlots) {
+    const auto blocks =
+        static_cast<unsigned>((tiling.samples * tiling.groups * 32 - 1) / kThreads + 1);
+    launch(fold_slots<Direction>, {blocks, stream, 0, early}, pass);
+    pass.folded = true;
+  }
+  if (summing + second > 0)
+    launch(kernel, {summing + second, stream, 0, early}, pass, Visit{false, true}, summing);
 }
 
 }  // namespace optimcore::detail::cuda

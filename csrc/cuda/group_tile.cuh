@@ -35,7 +35,7 @@ struct TileMemory {
   ChannelTerms<T> terms[kCudaSlab];
 };
 
-template <class Direction, class Row, int kWidth, bool kChannelsLast>
+template <class Direction, class Row, int kWidth, bool kChannelsLast, int kTry>
 class TileVisitor {
  public:
   using T = typename Row::Real;
@@ -44,18 +44,18 @@ class TileVisitor {
       : pass_(pass), tiling_(pass.tiling), t_(pass.tiling.tile(number)), shared_(shared) {}
 
   OPTIMCORE_KERNEL void run(Visit visit) const {
-    // The first elements are on their way while the terms are fetched.
-    for_strands<true>([&](const Strand& strand) {
-      if (strand.route.position >= strand.route.end) return;
-      access<kDepth>(strand.route).prefetch(kInput);
-      if (Direction::kBackward) access<kDepth>(strand.route).prefetch(kUpstream);
-    });
+    if (visit.measures && tiling_.prefetched > 0) {
+      const std::int64_t first = std::int64_t{blockIdx.x} * tiling_.prefetched;
+      prefetch(pass_.item, kInput, first, tiling_.prefetched);
+      prefetch(pass_.item, kUpstream, first, tiling_.prefetched);
+    }
 
     const int c = threadIdx.x;
     const bool has_channel = c < t_.channels;
     const int group = (t_.first_channel + c) / tiling_.per_group;
     TwoSums total{};
-    if (!visit.measures) await_earlier_launch();
+    await_earlier_launch();
+    allow_next_launch();
     if (has_channel) {
       ChannelTerms<T> terms = pass_.template begin<T>(t_, group, visit);
       pass_.read_affine(terms, t_.first_channel + c);
@@ -89,14 +89,14 @@ class TileVisitor {
       pass_.conclude(t_, group, total, shared_.terms[c].mean, c == peers.begin)(shared_.terms[c]);
     __syncthreads();
     for_strands([&](const Strand& strand) {
-      const auto terms = terms_of<kDepth>(strand);
-      along<kDepth>(strand, [&](const auto& at) { pass_.write(at, terms); });
+      along<kDepth>(strand, terms_of(strand),
+                    [&](const auto& at, const auto& terms) { pass_.write(at, terms); });
     });
   }
 
  private:
   // Enough accesses for 32 to 64 bytes in flight from each thread.
-  static constexpr int kDepth = Direction::kBackward && Row::kBytes > 2 ? 2 : 4;
+  static constexpr int kDepth = (Direction::kBackward && Row::kBytes > 2) || kTry == 1 ? 2 : 4;
   static constexpr int kMeasuringDepth = !Direction::kBackward && Row::kBytes == 2 ? 8 : kDepth;
 
   struct Strand {
@@ -104,8 +104,11 @@ class TileVisitor {
     bool leads;  ///< Whether it exists, and this is its team's first thread.
     Route route;
   };
+  /// The channels that a thread is in at once.
+  static constexpr int kOwn = kChannelsLast ? kWidth : 1;
   template <class Real>
-  using Totals = Lanes<Real, kWidth>;
+  using Totals = Lanes<Real, kOwn>;
+  using Terms = ChannelTerms<Totals<T>>;
 
   template <int kAccesses>
   OPTIMCORE_KERNEL auto access(const Route& route) const {
@@ -113,7 +116,7 @@ class TileVisitor {
   }
 
   /// All threads call `use` equally often, some with a route that has ended.
-  template <bool kOnlyFirst = false, class Use>
+  template <class Use>
   OPTIMCORE_KERNEL void for_strands(Use use) const {
     const int phases = tiling_.phases;
     const int thread = threadIdx.x;
@@ -131,11 +134,10 @@ class TileVisitor {
       const int member = thread & ((1 << shift) - 1);
       const int gap = (phases << shift) * kWidth;
 #pragma unroll 1
-      for (int first = 0; first < (kOnlyFirst ? 1 : t_.channels * phases);
-           first += kThreads >> shift) {
+      for (int first = 0; first < t_.channels * phases; first += kThreads >> shift) {
         const int number = first + (thread >> shift);
         const bool exists = number < t_.channels * phases;
-        const int channel = exists ? number / phases : 0;
+        const int channel = exists ? number >> (__ffs(phases) - 1) : 0;
         const int phase = number - channel * phases;
         const int position = ((phase << shift) + member) * kWidth;
         const std::int64_t start = t_.origin + channel * tiling_.positions + position;
@@ -147,67 +149,72 @@ class TileVisitor {
     }
   }
 
+  /// Calls `use(access, terms for its lanes)` all along a strand.
   template <int kAccesses, class Use>
-  OPTIMCORE_KERNEL void along(const Strand& strand, Use use) const {
+  OPTIMCORE_KERNEL void along(const Strand& strand, const Terms& terms, Use use) const {
+    Route route = strand.route;
+    const auto take = [&]<class At>(const At& at) {
+      use(at, ChannelTerms<typename At::V>::template from<Totals<T>>([&](auto term) {
+            return each_lane<At::kLanes>([&](int i) { return (terms.*term).v[i % kOwn]; });
+          }));
+      route.position += At::kDepth * route.gap;
+      route.first += At::kDepth * route.stride;
+    };
+    if constexpr (kWidth > 1 && kAccesses > 1) {
+      // These accesses all exist, and the compiler can see it.
 #pragma unroll 1
-    for (Route route = strand.route; route.position < route.end;
-         route.position += kAccesses * route.gap) {
-      use(access<kAccesses>(route));
-      route.first += kAccesses * route.stride;
+      while (route.position + (kAccesses - 1) * route.gap < route.end) {
+        take(access<kAccesses>({route.first, route.stride, 0, 0, 1}));
+      }
     }
+#pragma unroll 1
+    while (route.position < route.end)
+      take(access<kWidth == 1 ? kAccesses : (kAccesses + 1) / 2>(route));
   }
 
-  OPTIMCORE_KERNEL const ChannelTerms<T>& lane_terms(const Strand& strand, int lane) const {
-    return shared_.terms[strand.channel + (kChannelsLast ? lane % kWidth : 0)];
-  }
-
-  template <int kAccesses>
-  OPTIMCORE_KERNEL auto terms_of(const Strand& strand) const {
-    return ChannelTerms<Lanes<T, kWidth * kAccesses>>::template from<T>([&](auto term) {
-      return each_lane<kWidth * kAccesses>([&](int i) { return lane_terms(strand, i).*term; });
+  OPTIMCORE_KERNEL Terms terms_of(const Strand& strand) const {
+    return Terms::template from<T>([&](auto term) {
+      return each_lane<kOwn>([&](int i) { return shared_.terms[strand.channel + i].*term; });
     });
   }
 
   /// A thread's sums are short, so they can be taken in the data's own precision.
-  template <class Real, int kAccesses, class Terms>
+  template <class Real, int kAccesses>
   OPTIMCORE_KERNEL std::array<Totals<Real>, 2> add_up(const Strand& strand,
                                                       const Terms& terms) const {
     std::array<Totals<Real>, 2> sums = {Real{0}, Real{0}};
-    along<kAccesses>(strand, [&](const auto& at) {
-      const auto values = pass_.measure(at, terms);
+    along<kAccesses>(strand, terms, [&]<class At>(const At& at, const auto& spread) {
+      const auto values = pass_.measure(at, spread);
 #pragma unroll
-      for (int i = 0; i < kWidth * kAccesses; ++i) {
-        sums[0].v[i % kWidth] += values[0].v[i];
-        sums[1].v[i % kWidth] = Direction::SecondReducer::absorb(sums[1].v[i % kWidth],
-                                                                 static_cast<Real>(values[1].v[i]));
+      for (int i = 0; i < At::kLanes; ++i) {
+        sums[0].v[i % kOwn] += values[0].v[i];
+        sums[1].v[i % kOwn] = Direction::SecondReducer::absorb(sums[1].v[i % kOwn],
+                                                               static_cast<Real>(values[1].v[i]));
       }
     });
     return sums;
   }
 
   OPTIMCORE_KERNEL std::array<Totals<double>, 2> sums_of(const Strand& strand) const {
-    auto terms = terms_of<kMeasuringDepth>(strand);
-    // Going forward a thread measures from its own first values. An outlier as the group's pivot
+    Terms terms = terms_of(strand);
+    // Going forward a thread measures from its own first value. An outlier as the group's pivot
     // would cost every thread its precision; that pivot is brought in afterwards, in double.
-    Totals<T> own(0);
-    const bool moves = strand.route.position < strand.route.end;
-    if constexpr (!Direction::kBackward) {
-      if (moves) own = load(access<1>(strand.route), kInput);
-      terms.mean = each_lane<kWidth * kMeasuringDepth>([&](int i) { return own.v[i % kWidth]; });
+    const Route& route = strand.route;
+    const bool moves = route.position < route.end;
+    if (!Direction::kBackward && moves) {
+      const auto first = load(access<1>(route), kInput);
+      terms.mean = each_lane<kOwn>([&](int i) { return first.v[i]; });
     }
     const auto quick = add_up<T, kMeasuringDepth>(strand, terms);
     std::array<Totals<double>, 2> sums = {widened(quick[0]), widened(quick[1])};
     if constexpr (!Direction::kBackward) {
       // Squares that overflowed, or that may have underflowed where that matters, are taken again.
       if (sizeof(T) == sizeof(float) && (any(quick[1] > T(3e38)) || pass_.eps < 1e-25)) {
-        auto single = terms_of<1>(strand);
-        single.mean = own;
-        sums = add_up<double, 1>(strand, single);
+        sums = add_up<double, 1>(strand, terms);
       }
-      const Route& route = strand.route;
-      const double count = moves ? (route.end - route.position - 1) / route.gap + 1 : 0;
-      const auto offset = widened(own) - widened(terms_of<1>(strand).mean);
-      const auto moved = multiply_add(offset, Totals<double>(count), sums[0]);
+      const unsigned accesses = moves ? (route.end - route.position - 1U) / route.gap + 1 : 0;
+      const auto offset = widened(terms.mean) - widened(terms_of(strand).mean);
+      const auto moved = multiply_add(offset, Totals<double>(accesses * (kWidth / kOwn)), sums[0]);
       sums = {moved, multiply_add(offset, sums[0] + moved, sums[1])};
     }
     return sums;
@@ -217,22 +224,17 @@ class TileVisitor {
     for_strands([&](const Strand& strand) {
       const auto sums = sums_of(strand);
       TwoSums* out = shared_.strands + strand.phase * t_.channels + strand.channel;
-      TwoSums team{};
+      const int team = kChannelsLast ? 1 : 1 << tiling_.team_shift;
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) {
-        if (kChannelsLast && strand.leads) out[i] = {sums[0].v[i], sums[1].v[i]};
-        team.add({sums[0].v[i], sums[1].v[i]});
-      }
-      if constexpr (!kChannelsLast) {
-        const int size = 1 << tiling_.team_shift;
-        team = {warp_fold<Sum>(team.first, size), warp_fold<Sum>(team.second, size)};
-        if (strand.leads) *out = team;
+      for (int i = 0; i < kOwn; ++i) {
+        const TwoSums total{warp_fold<Sum>(sums[0].v[i], team), warp_fold<Sum>(sums[1].v[i], team)};
+        if (strand.leads) out[i] = total;
       }
     });
   }
 
   static OPTIMCORE_KERNEL Totals<double> widened(Totals<T> x) {
-    return each_lane<kWidth>([&](int i) -> double { return x.v[i]; });
+    return each_lane<kOwn>([&](int i) -> double { return x.v[i]; });
   }
 
   const Direction& pass_;

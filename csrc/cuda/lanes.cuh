@@ -1,6 +1,7 @@
 // The values that one thread holds. Every operation unrolls into plain scalar code.
 #pragma once
 
+#include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
 #include <cstdint>
@@ -64,6 +65,18 @@ OPTIMCORE_KERNEL Lanes<T, N> sqrt(Lanes<T, N> x) {
 template <class T, int N>
 OPTIMCORE_KERNEL Lanes<T, N> abs(Lanes<T, N> x) {
   return each_lane<N>([&](int i) { return std::abs(x.v[i]); });
+}
+
+template <int N>
+OPTIMCORE_KERNEL Lanes<std::uint32_t, N> larger(Lanes<std::uint32_t, N> a,
+                                                Lanes<std::uint32_t, N> b) {
+  return each_lane<N>([&](int i) { return ::max(a.v[i], b.v[i]); });
+}
+
+template <int N>
+OPTIMCORE_KERNEL Lanes<std::uint32_t, N> smaller(Lanes<std::uint32_t, N> a,
+                                                 Lanes<std::uint32_t, N> b) {
+  return each_lane<N>([&](int i) { return ::min(a.v[i], b.v[i]); });
 }
 
 template <int N>

@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     if (matrix.by_column) return reducer.reduce_columns(shared);
     reducer.reduce_rows();
   };
-  with_access<K::kDepth>(pass.tiles.items[item], matrix.columns % kVector == 0, run);
+  with_access<K>(pass.tiles.items[item], matrix.columns % kVector == 0, run);
 }
 
 template <class K>

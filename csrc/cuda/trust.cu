@@ -40,6 +40,13 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   float* tile = reinterpret_cast<float*>(shared);
   const bool last = reduce_chunk(step.advance, step.pass, step.sums, item, blockIdx.x, tile);
 
+  // Memory would be idle during the wait.
+  const Chunk chunk = chunk_in(step.pass, item, blockIdx.x);
+  if (fits) {
+    for (const int operand : {kWeight, kAdvancesFirst<Rule> ? kMaster : kMoment}) {
+      prefetch(step.pass.items[item], operand, chunk.begin, chunk.count);
+    }
+  }
   bool ready = false;
   if (threadIdx.x == 0 && last) {
     step.settle(0, item);
@@ -51,8 +58,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     if (!ready) rendezvous.deferred[atomicAdd(rendezvous.counters, 1)] = blockIdx.x;
   }
   if (!fits || __syncthreads_or(ready) == 0) return;
-  const Finish<Rule, true> finish{{{}, step.finish.orders}, step.finish.ratios};
-  sweep(finish, step.pass, chunk_in(step.pass, item, blockIdx.x), tile);
+  const Finish<Rule, Plain, true> finish{{{}, step.finish.orders}, step.finish.ratios};
+  sweep(finish, step.pass, chunk, tile);
 }
 
 template <class Rule>

@@ -13,9 +13,13 @@ inline constexpr int kVector = 4;
 /// Blocks that must fit one multiprocessor, which caps registers. Rare rows may spill for it.
 inline constexpr int kResidentBlocks = 4;
 
-/// Small blocks that run in order keep memory traffic in a narrow window, which DRAM likes.
+/// Small blocks that run in order keep memory traffic in a narrow window, which DRAM likes. One
+/// that asks for all its data ahead needs longer to make use of that.
 template <class K>
-inline constexpr std::uint32_t kMapChunk = kThreads * kVector * (K::kDepth > 2 ? K::kDepth : 2);
+inline constexpr std::uint32_t kMapChunk = kThreads * kVector *
+                                           (K::kPrefetched == ~0U ? 8
+                                            : K::kDepth > 2       ? K::kDepth
+                                                                  : 2);
 
 /// A reducing block ends in a fence and an atomic, so it takes more.
 inline constexpr std::uint32_t kReduceChunk = 16384;

@@ -25,7 +25,7 @@ struct Table {
 template <class V>
 struct ChannelTerms {
   V mean, rstd, weight, bias;
-  V mean_gradient, mean_product;  ///< Backward: over the group, of the two sums' terms.
+  V mean_gradient, mean_product;  ///< Backward: minus the group's means of the two terms.
 
   /// The same terms as `f` converts them. It is given a pointer to each member.
   template <class T, class F>
@@ -44,6 +44,7 @@ struct GroupNormPass {
   const std::int64_t* walks;
   GroupTiling tiling;
   Table weight, bias, mean, rstd;
+  double per_element;  ///< One over the size of a group.
   bool silu;
   bool folded;        ///< Whether each group's first slot holds the total of all.
   TwoSums* partials;  ///< By sample, group and slot.
@@ -61,9 +62,6 @@ struct GroupNormPass {
     OPTIMCORE_UNROLL
     for (int slot = 0; slot < count; ++slot) total.add(slots[slot]);
     return total;
-  }
-  OPTIMCORE_KERNEL double per_element() const {
-    return 1 / (static_cast<double>(tiling.positions) * tiling.per_group);
   }
   template <class T>
   OPTIMCORE_KERNEL void read_affine(ChannelTerms<T>& terms, int channel) const {
@@ -113,8 +111,8 @@ struct GroupNormForward : GroupNormPass {
   template <class T>
   OPTIMCORE_KERNEL auto conclude(const GroupTile& t, int group, TwoSums total, T pivot,
                                  bool leads) const {
-    const double shift = total.first * per_element();
-    const double variance = maximum(total.second * per_element() - shift * shift, 0.0);
+    const double shift = total.first * per_element;
+    const double variance = maximum(total.second * per_element - shift * shift, 0.0);
     const double centre = pivot + shift;
     const double scale = 1 / sqrt(variance + eps);
     if (leads && tiling.slot_of(t, group) == 0) {
@@ -178,8 +176,8 @@ struct GroupNormBackward : GroupNormPass {
   template <class T>
   OPTIMCORE_KERNEL auto conclude(const GroupTile& /*t*/, int /*group*/, TwoSums total, T /*mean*/,
                                  bool /*leads*/) const {
-    return [first = static_cast<T>(total.first * per_element()),
-            second = static_cast<T>(total.second * per_element())](ChannelTerms<T>& terms) {
+    return [first = static_cast<T>(-total.first * per_element),
+            second = static_cast<T>(-total.second * per_element)](ChannelTerms<T>& terms) {
       terms.mean_gradient = first;
       terms.mean_product = second;
     };
@@ -199,8 +197,8 @@ struct GroupNormBackward : GroupNormPass {
   template <class At, class V = typename At::V>
   OPTIMCORE_KERNEL void write(const At& at, const ChannelTerms<V>& c) const {
     const auto [dz, unit] = unwind(at, c);
-    store(at, kOutput,
-          (c.weight * dz - multiply_add(unit, c.mean_product, c.mean_gradient)) * c.rstd);
+    const V correction = multiply_add(unit, c.mean_product, c.mean_gradient);
+    store(at, kOutput, multiply_add(c.weight, dz, correction) * c.rstd);
   }
 
  private:

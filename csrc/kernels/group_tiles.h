@@ -38,6 +38,7 @@ struct GroupTiling {
   int slots;  ///< The most tiles that share a group.
 
   bool vectors;    ///< CUDA: whether threads can take whole vectors.
+  int prefetched;  ///< CUDA: each block's share of an input that the L2 cache can hold, or zero.
   int phases;      ///< CUDA: the teams of threads that share a channel's positions.
   int team_shift;  ///< CUDA, channels first: a team is 2 to this many threads.
 

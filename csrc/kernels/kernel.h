@@ -13,6 +13,7 @@
 #pragma once
 
 #include "kernels/reducers.h"
+#include "kernels/rows.h"
 #include "kernels/storage.h"
 
 namespace optimcore::detail {
@@ -21,6 +22,9 @@ namespace optimcore::detail {
 struct Kernel {
   /// CUDA: vector accesses in flight for each operand and thread. Fewer operands need more.
   static constexpr int kDepth = 4;
+  /// CUDA: a bit for each operand that is loaded after others, and so is asked for ahead.
+  static constexpr unsigned kPrefetched = 0;
+  static constexpr Rows kRows = Rows::all;
   /// CPU: whether subnormal numbers may count as zero, which keeps them from being slow.
   static constexpr bool kFlushSubnormals = false;
 

@@ -1,4 +1,5 @@
 // Every kernel and decision. A backend's file defines the macro for its kind and expands the list.
+// The steps are expanded once for each OPTIMCORE_KEEPING, in files that compile side by side.
 #pragma once
 
 #include "kernels/batches.h"
@@ -9,20 +10,22 @@
 #include "rules/list.h"
 
 // clang-format off
-#define OPTIMCORE_APPLY(Rule) OPTIMCORE_MAP(Apply<Rule>)
-#define OPTIMCORE_FINISH(Rule) OPTIMCORE_MAP(Finish<Rule>)
-#define OPTIMCORE_ALL_MAPS                     \
+#define OPTIMCORE_APPLY(Rule) OPTIMCORE_MAP(Apply<Rule, OPTIMCORE_KEEPING>)
+#define OPTIMCORE_FINISH(Rule) OPTIMCORE_MAP(Finish<Rule, OPTIMCORE_KEEPING>)
+#define OPTIMCORE_ADVANCE(Rule) OPTIMCORE_REDUCE(Advance<Rule, OPTIMCORE_KEEPING>)
+#define OPTIMCORE_ALL_STEPS                    \
   OPTIMCORE_ELEMENTWISE_RULES(OPTIMCORE_APPLY) \
   OPTIMCORE_TRUST_RULES(OPTIMCORE_FINISH)      \
+  OPTIMCORE_TRUST_RULES(OPTIMCORE_ADVANCE)
+
+#define OPTIMCORE_ALL_MAPS                     \
   OPTIMCORE_MAP(Clamp)                         \
   OPTIMCORE_MAP(Scale)                         \
   OPTIMCORE_MAP(ScaleUnits)                    \
   OPTIMCORE_MAP(SpreadUnits)                   \
   OPTIMCORE_MAP(Accumulate)
 
-#define OPTIMCORE_ADVANCE(Rule) OPTIMCORE_REDUCE(Advance<Rule>)
 #define OPTIMCORE_ALL_REDUCTIONS           \
-  OPTIMCORE_TRUST_RULES(OPTIMCORE_ADVANCE) \
   OPTIMCORE_REDUCE(MeasureGrads)           \
   OPTIMCORE_REDUCE(Measure<Squares>)       \
   OPTIMCORE_REDUCE(Measure<Magnitudes>)    \

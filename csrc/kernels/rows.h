@@ -48,16 +48,21 @@ OPTIMCORE_KERNEL void with_general_row(const Item<N>& item, Use&& use) {
   use(MixedRow{});
 }
 
+/// Long kernels make do with few rows, or they would take minutes to compile.
+enum class Rows : std::uint8_t { all, few };
+
 /// Calls `use(row)` with the most specific row for `item`.
-template <int N, class Use>
+template <Rows kRows, int N, class Use>
 OPTIMCORE_KERNEL void with_row(const Item<N>& item, Use&& use) {
   using enum DType;
   const DType first = item.dtype[0];
   const DType second = item.dtype[1];
-  if (first == float32 && second == float32) return use(Row<float32>{});
   if (first == bfloat16 && second == bfloat16) return use(Row<bfloat16>{});
-  if (first == float16 && second == float16) return use(Row<float16>{});
-  if (first == float32 && second == bfloat16) return use(Row<float32, bfloat16>{});
+  if constexpr (kRows == Rows::all) {
+    if (first == float32 && second == float32) return use(Row<float32>{});
+    if (first == float16 && second == float16) return use(Row<float16>{});
+    if (first == float32 && second == bfloat16) return use(Row<float32, bfloat16>{});
+  }
   with_general_row(item, use);
 }
 

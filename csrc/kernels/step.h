@@ -1,12 +1,10 @@
 // The three phases of a step: measure the gradients, decide, apply the rule.
 #pragma once
 
+#include "kernels/keeping.h"
 #include "kernels/norms.h"
 
 namespace optimcore::detail {
-
-enum StepOperand : std::uint8_t { kWeight, kGrad, kMaster, kMoment };
-inline constexpr int kStepOperands = kMoment + kMaxMoments;
 
 using MeasureGrads = Measure<Squares, kStepOperands, kGrad>;
 
@@ -16,12 +14,19 @@ struct Member {
   std::uint32_t group;
 };
 
+/// The same for a step that keeps anything narrow.
+struct NarrowMember {
+  std::array<std::uint16_t*, kMaxMoments> scales;
+  std::int64_t logical;  ///< Where its walk of logical indices starts. Zero if it is row-major.
+};
+
 /// What was decided for one parameter.
 template <class Rule>
 struct Orders {
   template <class T>
   struct Constants {
     Factor<T> grad;  ///< Unscales, clips, and turns the gradient round to maximize.
+    T average_share;
     typename Rule::template Coefficients<T> rule;
   };
 
@@ -33,6 +38,7 @@ struct Orders {
 struct Verdict {
   Scalar grad_scale;
   Scalar given_norm;
+  Scalar skip_if;
   bool norm_is_given;
   bool skip_nonfinite;
   double max_norm;
@@ -45,7 +51,7 @@ struct Verdict {
     return norm_is_given ? read(given_norm) : sqrt(squares) / read(grad_scale);
   }
   OPTIMCORE_KERNEL bool skips(double squares) const {
-    return skip_nonfinite && !is_finite(norm(squares));
+    return (skip_nonfinite && !is_finite(norm(squares))) || read(skip_if) != 0;
   }
   OPTIMCORE_KERNEL double factor(double squares) const {
     return clip_factor(norm(squares), max_norm) / read(grad_scale);
@@ -60,6 +66,10 @@ struct DecideStep : Decision {
   const typename Rule::Options* groups;
   Orders<Rule>* orders;
   std::uint32_t* counters;  ///< To clear for later passes, if any: one, and one for each item.
+  const NarrowMember* narrow_members;
+  const std::int64_t* walks;
+  Narrow* narrow;  ///< Null in a plain step.
+  std::uint64_t seed;
 
   OPTIMCORE_KERNEL void report(double squares) const {
     if (counters != nullptr) counters[0] = 0;
@@ -80,58 +90,55 @@ struct DecideStep : Decision {
     const double factor = verdict.factor(squares);
     order.constants.fill(items[item].dtype[kWeight], [&](auto& c) {
       c.grad.set(options.maximize ? -factor : factor);
+      c.average_share = 1 - options.storage.ema_decay.value_or(1);
       Rule::prepare(c.rule, options, read(options.lr), t);
     });
+    if (narrow == nullptr) return;
+    const NarrowMember& own = narrow_members[item];
+    narrow[item] = {own.scales, own.logical != 0 ? walks + own.logical : nullptr,
+                    noise_key(seed, t, item),
+                    options.storage.weight_update == WeightUpdate::stochastic};
   }
 };
 
-/// What every pass that follows the decision shares.
-template <class Rule>
+/// What every pass that follows the decision shares. `Keeping` is Plain or Narrow.
+template <class Rule, class Keeping>
 struct StepKernel : Kernel {
   static constexpr int kOperands = kStepOperands;
   static constexpr int kDepth = 1;
   static constexpr bool kFlushSubnormals = true;
+  static constexpr unsigned kPrefetched = Keeping::kIsPlain ? 1U << kAverage : ~0U;
+  static constexpr Rows kRows = Keeping::kIsPlain ? Rows::all : Rows::few;
 
   const Orders<Rule>* orders;
+  const Narrow* narrow = nullptr;
 
   OPTIMCORE_KERNEL bool idle(std::uint32_t item) const { return orders[item].idle; }
 
   template <class T>
-  OPTIMCORE_KERNEL auto constants(std::uint32_t item) const {
-    return orders[item].constants.template as<T>();
+  struct Constants : Orders<Rule>::template Constants<T> {
+    Keeping keeping;
+  };
+
+  template <class T>
+  OPTIMCORE_KERNEL Constants<T> constants(std::uint32_t item) const {
+    Constants<T> c{orders[item].constants.template as<T>(), {}};
+    if constexpr (!Keeping::kIsPlain) c.keeping = narrow[item];
+    return c;
   }
 };
 
-/// The first `kCount` moments. Any that the options do not need read as zeros.
-template <int kCount, class At>
-OPTIMCORE_KERNEL Moments<typename At::V> load_moments(const At& at) {
-  static_assert(kMaxMoments == 3);
-  const auto moment = [&](int k) {
-    return k < kCount && at.has(kMoment + k) ? at.read(kMoment + k) : typename At::V(0);
-  };
-  return {moment(0), moment(1), moment(2)};
-}
-
-template <int kCount, class At>
-OPTIMCORE_KERNEL void store_moments(const At& at, const Moments<typename At::V>& moments) {
-  const auto moment = [&](int k) {
-    if (k < kCount && at.has(kMoment + k)) at.write(kMoment + k, moments[k]);
-  };
-  moment(0);
-  moment(1);
-  moment(2);
-}
-
-template <class Rule>
-struct Apply : StepKernel<Rule> {
+template <class Rule, class Keeping>
+struct Apply : StepKernel<Rule, Keeping> {
   template <class At, class Constants>
   OPTIMCORE_KERNEL void operator()(const At& at, const Constants& c) const {
-    auto moments = load_moments<Rule::kMoments>(at);
+    const auto kept = c.keeping.on(at);
+    auto moments = load_moments<Rule>(kept);
     const auto g = load(at, kGrad);
-    auto p = load_weight(at, kWeight, kMaster);
+    auto p = kept.weight();
     Rule::update(p, c.grad.times(g), moments, c.rule);
-    store_weight(at, kWeight, kMaster, p);
-    store_moments<Rule::kMoments>(at, moments);
+    store_moments<Rule>(kept, moments);
+    move_weight(kept, p, c.average_share);
   }
 };
 

@@ -2,7 +2,8 @@
 //
 // `at` is a backend's access to one group of lanes of an item. It has the lane type V, dtype(k)
 // and has(k) for operand k, and read and write in three forms: plain for values stored as V's own
-// type, `_half` for float16, and `_bits` for raw 16-bit values in 32-bit lanes.
+// type, `_half` for float16, and `_bits` for raw 16-bit values in 32-bit lanes. A backend may have
+// a quicker `write_bfloat` of its own.
 #pragma once
 
 #include <type_traits>
@@ -30,13 +31,23 @@ OPTIMCORE_KERNEL auto roundable_bits(V x) {
   return select(x != x, Bits(0x7FC00000U), as_bits(x));  // NOLINT(misc-redundant-expression)
 }
 
+/// The nearest bfloat16 value, with ties to even.
+template <class V>
+OPTIMCORE_KERNEL V round_to_bfloat(V x) {
+  const auto bits = roundable_bits(x);
+  return as_floats((bits + 0x7FFFU + ((bits >> 16) & 1U)) & 0xFFFF0000U);
+}
+
 /// Rounds to nearest, ties to even.
 template <class At>
 OPTIMCORE_KERNEL void store(const At& at, int operand, typename At::V x) {
   if constexpr (!kIsDouble<At>) {
     if (at.dtype(operand) == DType::bfloat16) {
-      const auto bits = roundable_bits(x);
-      return at.write_bits(operand, (bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16);
+      if constexpr (requires { at.write_bfloat(operand, x); }) {
+        return at.write_bfloat(operand, x);
+      } else {
+        return at.write_bits(operand, as_bits(round_to_bfloat(x)) >> 16);
+      }
     }
     if (at.dtype(operand) == DType::float16) return at.write_half(operand, x);
   }

@@ -13,23 +13,26 @@ inline constexpr bool kAdvancesFirst =
     };
 
 /// Moves the moments, if the rule does that first, and measures the weight and the direction.
-/// Given a tile of on-chip memory, it leaves the direction there.
-template <class Rule>
-struct Advance : StepKernel<Rule> {
+/// Given a tile of on-chip memory, it leaves the direction there. Narrow moments are not stored
+/// yet, as the second pass would then go in another direction than was measured.
+template <class Rule, class Keeping>
+struct Advance : StepKernel<Rule, Keeping> {
   using Reducer = Squares;
   static constexpr int kSums = 2;
+  static constexpr unsigned kPrefetched = 0;
   static constexpr int kDepth = kAdvancesFirst<Rule> ? 1 : 2;
 
   template <class At, class Constants, class Accumulators, class... Tile>
   OPTIMCORE_KERNEL void operator()(const At& at, const Constants& c, Accumulators& sums,
                                    Tile... tile) const {
     constexpr int kMoments = kAdvancesFirst<Rule> ? Rule::kMoments : 0;
-    auto moments = load_moments<kMoments>(at);
+    const auto kept = c.keeping.on(at);
+    auto moments = load_moments<Rule, kMoments>(kept);
     const auto raw = load(at, kGrad);
-    const auto p = load_weight(at, kWeight, kMaster);
+    const auto p = kept.weight();
     const auto g = c.grad.times(raw);
     if constexpr (kAdvancesFirst<Rule>) Rule::advance(g, moments, c.rule);
-    store_moments<kMoments>(at, moments);
+    if constexpr (Keeping::kIsPlain) store_moments<Rule, kMoments>(kept, moments);
     const auto u = at.without_padding(Rule::direction(p, g, moments, c.rule));
     (at.keep(tile, u), ...);
     sums[0].add(p);
@@ -53,44 +56,49 @@ struct Settle : Decision {
 };
 
 /// Moves the weight. It works the direction out again, to the same bits, unless it is `kKept`.
-template <class Rule, bool kKept = false>
-struct Finish : StepKernel<Rule> {
+template <class Rule, class Keeping, bool kKept = false>
+struct Finish : StepKernel<Rule, Keeping> {
+  using Base = StepKernel<Rule, Keeping>;
   static constexpr int kDepth = kKept ? (kAdvancesFirst<Rule> ? 3 : 2) : 1;
 
   const double* ratios;
 
   template <class T>
   OPTIMCORE_KERNEL auto constants(std::uint32_t item) const {
-    struct WithRatio : Orders<Rule>::template Constants<T> {
+    struct WithRatio : Base::template Constants<T> {
       T ratio;
     };
-    return WithRatio{StepKernel<Rule>::template constants<T>(item), static_cast<T>(ratios[item])};
+    return WithRatio{Base::template constants<T>(item), static_cast<T>(ratios[item])};
   }
 
   template <class At, class Constants, class... Tile>
   OPTIMCORE_KERNEL void operator()(const At& at, const Constants& c, Tile... tile) const {
-    constexpr bool kFirst = kAdvancesFirst<Rule>;
-    auto moments = load_moments < kFirst && kKept ? 0 : Rule::kMoments > (at);
+    constexpr bool kAdvanced = kAdvancesFirst<Rule> && Keeping::kIsPlain;
+    constexpr int kLoaded = kAdvanced && kKept ? 0 : Rule::kMoments;
+    const auto kept = c.keeping.on(at);
+    auto moments = load_moments<Rule, kLoaded>(kept);
     typename At::V u(0);
-    if constexpr (!kFirst && !kKept) u = load(at, kGrad);
-    auto p = load_weight(at, kWeight, kMaster);
+    if constexpr (!kAdvanced && !kKept) u = load(at, kGrad);
+    auto p = kept.weight();
     if constexpr (kKept) {
       u = at.recall(tile...);
     } else {
-      u = Rule::direction(p, c.grad.times(u), moments, c.rule);
+      const auto g = c.grad.times(u);
+      if constexpr (kAdvancesFirst<Rule> && !kAdvanced) Rule::advance(g, moments, c.rule);
+      u = Rule::direction(p, g, moments, c.rule);
     }
     Rule::finish(p, u, moments, c.rule, c.ratio);
-    store_weight(at, kWeight, kMaster, p);
-    store_moments<kFirst ? 0 : Rule::kMoments>(at, moments);
+    if constexpr (!kAdvanced) store_moments<Rule>(kept, moments);
+    move_weight(kept, p, c.average_share);
   }
 };
 
 /// Everything that the two passes of one step need.
-template <class Rule>
+template <class Rule, class Keeping = Plain>
 struct TrustStep {
-  Advance<Rule> advance;
+  Advance<Rule, Keeping> advance;
   Settle<Rule> settle;
-  Finish<Rule> finish;
+  Finish<Rule, Keeping> finish;
   Pass<kStepOperands> pass;
   Sums sums;
 };

@@ -7,7 +7,7 @@ namespace optimcore::detail {
 
 std::string to_text(DType dtype) {
   constexpr std::array kNames = {"float64", "float32", "float16", "bfloat16",
-                                 "int16",   "int64",   "bool"};
+                                 "int16",   "int64",   "bool",    "int8"};
   return kNames.at(static_cast<std::size_t>(dtype));
 }
 

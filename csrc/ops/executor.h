@@ -89,9 +89,13 @@ class Executor : public Backend {
     if (!on_cuda([&](auto stream) { cuda::reduce(kernel, pass, sums, stream); })) {
       cpu::reduce(kernel, pass, sums, {0, pass.item_count}, {threads(), pass.elements});
     }
-    if (context().reduce) {
+    combine_shards<K>(pass, sums);
+  }
+
+  template <class K>
+  void combine_shards(const Pass<K::kOperands>& pass, const Sums& sums) const {
+    if (context().reduce)
       context().reduce({sums.per_item, pass.item_count, K::kSums, K::Reducer::kCombine});
-    }
   }
 
   template <class K>

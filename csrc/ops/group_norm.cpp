@@ -110,6 +110,7 @@ class Preparation {
     tiling.positions = 1;
     for (int axis = 1; axis < rank; ++axis)
       tiling.positions *= axis != channel_axis_ ? x_.shape[axis] : 1;
+    pass_.per_element = 1 / (static_cast<double>(tiling.positions) * tiling.per_group);
   }
 
   Table affine(Name name, const std::optional<Tensor>& tensor) {

@@ -31,7 +31,7 @@ int slab_in_units(const GroupTiling& t, int64_t unit, int64_t wanted, int most) 
 void cut_positions(GroupTiling& t, int slab, int64_t elements, int64_t whole) {
   t.slab_channels = std::min(slab, t.channels);
   const int64_t size = t.slab_channels * t.positions;
-  const int64_t spans = size <= whole ? 1 : parts(size, elements);
+  const int64_t spans = size <= whole ? 1 : std::max<int64_t>(size / elements, 2);
   const int multiple = t.channels_last ? 1 : 64;
   t.span_positions = std::max<int64_t>(parts(parts(t.positions, spans), multiple), 1) * multiple;
 }
@@ -54,7 +54,7 @@ void tile_for_cuda(GroupTiling& t, const Item<kGroupNormOperands>& item) {
   const int width = t.vectors ? cuda::kVector : 1;
   // A small input is spread over one wave of blocks on a large GPU.
   const int64_t elements =
-      std::clamp<int64_t>(item.count / tune("OC_WAVE", 512), 4096, tune("OC_TILE", 65536));
+      std::clamp<int64_t>(item.count / tune("OC_WAVE", 528), 4096, tune("OC_TILE", 65536));
   const int64_t whole = std::max<int64_t>(elements * tune("OC_WHOLE", 13) / 10, 12288);
 
   if (t.channels_last) {
@@ -73,7 +73,7 @@ void tile_for_cuda(GroupTiling& t, const Item<kGroupNormOperands>& item) {
   }
   cut_positions(
       t,
-      slab_in_units(t, t.per_group, elements / tune("OC_PART", 4) / (t.positions + 1), kCudaSlab),
+      slab_in_units(t, t.per_group, elements / tune("OC_PART", 3) / (t.positions + 1), kCudaSlab),
       elements, whole);
   // Teams and phases that leave few threads idle, with several accesses for each thread to make.
   const int64_t accesses = std::min<int64_t>(t.span_positions, t.positions) / width;
@@ -102,6 +102,10 @@ void choose_tiles(GroupTiling& t, const Item<kGroupNormOperands>& item, bool on_
   }
   t.slabs = parts(t.channels, t.slab_channels);
   t.spans = std::max<int64_t>(parts(t.positions, t.span_positions), 1);
+  const int64_t bytes =
+      item.count * size_of(item.dtype[kInput]) * (item.data[kUpstream] != nullptr ? 2 : 1);
+  if (bytes > 0 && bytes <= tune("OC_PRE", 24) << 20)
+    t.prefetched = item.count / (t.samples * t.tiles_per_sample());
   const bool whole_groups = t.slab_channels % t.per_group == 0;
   t.slots = t.spans * (whole_groups ? 1 : parts(t.per_group - 1, t.slab_channels) + 1);
 }

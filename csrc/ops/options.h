@@ -10,6 +10,16 @@ inline Name option_name(std::size_t group, const char* field) {
   return group == Name::kWhole ? Name{field} : Name{"groups", group, field};
 }
 
+/// Calls `field` for each of the rule's hyperparameters, and for those that all rules have.
+template <class Rule, class Field>
+void each_field(typename Rule::Options& options, Field&& field) {
+  Rule::fields(options, field);
+  field("weight_update", options.storage.weight_update,
+        std::array{"master", "stochastic", "nearest"});
+  field("state_dtype", options.storage.state_dtype, std::array{"float32", "bfloat16", "int8"});
+  field("ema_decay", options.storage.ema_decay, kFraction);
+}
+
 struct FieldCheck {
   Checker& check;
   std::size_t group;
@@ -19,6 +29,9 @@ struct FieldCheck {
   }
   void operator()(const char* field, const std::array<double, 2>& pair, Range range) const {
     for (const double value : pair) (*this)(field, value, range);
+  }
+  void operator()(const char* field, const std::optional<double>& value, Range range) const {
+    if (value) (*this)(field, *value, range);
   }
   void operator()(const char* field, Scalar& scalar, Range range) const {
     scalar = check.scalar(option_name(group, field), scalar, range);
@@ -35,7 +48,7 @@ struct FieldCheck {
 /// Returns the options as kernels take them: checked, and with no pointer into host memory.
 template <class Rule>
 typename Rule::Options checked(Checker& check, typename Rule::Options options, std::size_t group) {
-  Rule::fields(options, FieldCheck{check, group});
+  each_field<Rule>(options, FieldCheck{check, group});
   if constexpr (requires { Rule::conflict(options); }) {
     if (const char* conflict = Rule::conflict(options)) {
       check.fail(group == Name::kWhole ? Name{"the hyperparameters"} : Name{"groups", group},

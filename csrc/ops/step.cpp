@@ -1,4 +1,4 @@
-#include "optimcore/step.h"
+#include "ops/step.h"
 
 #include "ops/options.h"
 #include "ops/update.h"
@@ -25,6 +25,7 @@ Verdict verdict_for(Checker& check, const StepOptions& options) {
                              : check.scalar({"grad_norm"}, norm, kLimit);
     verdict.norm_is_given = true;
   }
+  if (options.skip_if) verdict.skip_if = check.scalar({"skip_if"}, *options.skip_if, kLimit);
   verdict.max_norm = options.max_grad_norm.value_or(kInfinity);
   check.number({"max_grad_norm"}, verdict.max_norm, kLimit);
   verdict.skip_nonfinite = options.skip_nonfinite;
@@ -37,19 +38,26 @@ Verdict verdict_for(Checker& check, const StepOptions& options) {
 
 template <class Options>
 StateSpec state_spec(const Options& options, DType weight) {
-  return state_spec_for(RuleFor<Options>::type::moments(options), weight);
+  return needs_of<typename RuleFor<Options>::type>(options).for_weight(weight);
 }
 
 template <class Options>
 void step(std::span<const Parameter> params, const std::vector<Options>& groups,
           const StepOptions& options, const Context& context) {
+  step_part(Part::whole, params, groups, options, context);
+}
+
+template <class Options>
+void detail::step_part(Part part, std::span<const Parameter> params,
+                       const std::vector<Options>& groups, const StepOptions& options,
+                       const Context& context) {
   using Rule = typename RuleFor<Options>::type;
   Checker check(Rule::name, context);
-  std::vector<MomentNames> moments(groups.size());
-  std::ranges::transform(groups, moments.begin(), Rule::moments);
+  std::vector<Needs> needs(groups.size());
+  std::ranges::transform(groups, needs.begin(), needs_of<Rule>);
   StepPlan own_plan;
   StepPlan& plan = context.workspace != nullptr ? context.workspace->contents().step : own_plan;
-  plan.update(check, params, moments, options);
+  plan.update(check, params, needs, options);
   DecideStep<Rule> decision{};
   decision.verdict = verdict_for(check, options);
   const bool measures =
@@ -63,21 +71,30 @@ void step(std::span<const Parameter> params, const std::vector<Options>& groups,
   Pass<kStepOperands> measure{};
   Sums squares{};
   if (measures) executor.plan_reduce<MeasureGrads>(measure, squares, plan.work);
-  Update<Rule> update(executor, plan.work, decision);
   executor.stage(decision.items, plan.work.items);
   executor.stage(decision.members, plan.members);
   executor.stage(decision.groups, hyperparameters);
   executor.reserve(decision.orders, params.size());
-  executor.commit();
-
-  if (measures) executor.reduce(MeasureGrads{}, measure, squares);
-  executor.decide(decision, squares.per_item, params.size());
-  update.run(executor, decision);
+  const auto run = [&](auto&& update) {
+    executor.commit();
+    if (measures) executor.reduce(MeasureGrads{}, measure, squares);
+    executor.decide(decision, squares.per_item, params.size());
+    update.run(executor, decision, part);
+  };
+  if (plan.narrow_members.empty()) return run(Update<Rule, Plain>(executor, plan.work, decision));
+  decision.seed = options.seed;
+  executor.stage(decision.narrow_members, plan.narrow_members);
+  executor.stage(decision.walks, plan.work.walks);
+  executor.reserve(decision.narrow, params.size());
+  run(Update<Rule, Narrow>(executor, plan.work, decision));
 }
 
-#define OPTIMCORE_INSTANTIATE(Rule)                                                 \
-  template StateSpec state_spec(const Rule::Options&, DType);                       \
-  template void step(std::span<const Parameter>, const std::vector<Rule::Options>&, \
+#define OPTIMCORE_INSTANTIATE(Rule)                                                      \
+  template void detail::step_part(Part, std::span<const Parameter>,                      \
+                                  const std::vector<Rule::Options>&, const StepOptions&, \
+                                  const Context&);                                       \
+  template StateSpec state_spec(const Rule::Options&, DType);                            \
+  template void step(std::span<const Parameter>, const std::vector<Rule::Options>&,      \
                      const StepOptions&, const Context&);
 OPTIMCORE_RULES(OPTIMCORE_INSTANTIATE)
 

@@ -63,22 +63,12 @@ void add_results(Checker& check, Footprint& footprint, const StepOptions& option
 
 }  // namespace
 
-StateSpec state_spec_for(const MomentNames& moments, DType weight) {
-  StateSpec spec;
-  for (int k = 0; k < kMaxMoments; ++k) {
-    if (moments[k] != nullptr) spec.moments[k] = Slot{moments[k], compute_dtype(weight)};
-  }
-  if (weight == DType::bfloat16) spec.master = Slot{"master_remainder", DType::int16};
-  if (weight == DType::float16) spec.master = Slot{"master", DType::float32};
-  return spec;
-}
-
 void StepPlan::update(Checker& check, std::span<const Parameter> params,
-                      std::span<const MomentNames> moments, const StepOptions& options) {
+                      std::span<const Needs> needs, const StepOptions& options) {
   if (params.empty()) check.fail({"params"}, "must hold at least one tensor");
   check.floating({"params", 0}, params[0].value);
   const bool was_valid = std::exchange(valid_, false);
-  if (note_signature(params, moments) && was_valid && follow_gradients(params)) {
+  if (note_signature(params, needs) && was_valid && follow_gradients(params)) {
     valid_ = true;
     Footprint results(check, 3);
     add_results(check, results, options);
@@ -87,19 +77,21 @@ void StepPlan::update(Checker& check, std::span<const Parameter> params,
   }
   valid_ = false;
   Footprint footprint(check, 4 * params.size() + 3);
-  list_work(check, footprint, params, moments);
+  list_work(check, footprint, params, needs);
   written_ = Territory(footprint.targets());
   add_results(check, footprint, options);
   footprint.check_disjoint();
   valid_ = true;
 }
 
-bool StepPlan::note_signature(std::span<const Parameter> params,
-                              std::span<const MomentNames> moments) {
+bool StepPlan::note_signature(std::span<const Parameter> params, std::span<const Needs> needs) {
   Overwriter signature(signature_);
-  signature.put(moments.size());
-  for (const MomentNames& names : moments) {
-    for (const char* name : names) signature.put(name);
+  signature.put(needs.size());
+  for (const auto& [moments, storage] : needs) {
+    for (const char* name : moments) signature.put(name);
+    signature.put(static_cast<std::uint64_t>(storage.weight_update) << 16 |
+                  static_cast<std::uint64_t>(storage.state_dtype) << 8 |
+                  (storage.ema_decay ? 1U : 0U));
   }
   for (const Parameter& param : params) {
     signature.put(param.value);
@@ -107,12 +99,12 @@ bool StepPlan::note_signature(std::span<const Parameter> params,
     if (!param.grad) continue;
     signature.put(*param.grad, 15);  // Its alignment decides which loops it takes.
     signature.put(param.step);
-    const auto state = [&](const std::optional<Tensor>& tensor) {
-      signature.put(static_cast<std::uint64_t>(tensor.has_value()));
+    std::uint64_t present = 0;
+    each_slot({}, param, [&](const auto& /*slot*/, const std::optional<Tensor>& tensor, SlotKind) {
+      present = 2 * present + (tensor ? 1 : 0);
       if (tensor) signature.put(*tensor);
-    };
-    state(param.master);
-    std::ranges::for_each(param.moments, state);
+    });
+    signature.put(present);
   }
   return signature.finish_unchanged();
 }
@@ -135,9 +127,10 @@ bool StepPlan::is_clear(Span span) const {
 }
 
 void StepPlan::list_work(Checker& check, Footprint& footprint, std::span<const Parameter> params,
-                         std::span<const MomentNames> moments) {
+                         std::span<const Needs> needs) {
   work = Worklist<kStepOperands>(params.size());
   members.assign(params.size(), {});
+  narrow_members.assign(std::ranges::all_of(needs, &Needs::is_plain) ? 0 : params.size(), {});
   gradients_.assign(params.size(), {});
   for (std::size_t i = 0; i < params.size(); ++i) {
     const Parameter& param = params[i];
@@ -156,30 +149,58 @@ void StepPlan::list_work(Checker& check, Footprint& footprint, std::span<const P
       work.add_empty();
       continue;
     }
-    if (param.group >= moments.size()) {
-      check.fail({"params", i, "group"}, "must be below " + std::to_string(moments.size()) +
+    if (param.group >= needs.size()) {
+      check.fail({"params", i, "group"}, "must be below " + std::to_string(needs.size()) +
                                              ", got " + std::to_string(param.group));
     }
     if (param.step == nullptr) check.fail({"params", i, "step"}, "must point to a step count");
     footprint.write({"params", i, "step"}, param.step, sizeof(std::int64_t));
 
-    const auto state = [&](const std::optional<Slot>& slot,
-                           const std::optional<Tensor>& tensor) -> const Tensor* {
-      if (!slot) return nullptr;
+    const StateSpec spec = needs[param.group].for_weight(param.value.dtype);
+    each_slot(spec, param, [&](const auto& slot, const auto& tensor, SlotKind kind) {
+      if (!slot) return;
       const Name name{"params", i, slot->name};
       if (!tensor) check.fail(name, "is needed for this dtype and these options, but is missing");
-      check.like(name, *tensor, param.value.shape, slot->dtype);
+      const bool blocks = kind == SlotKind::scales;
+      check.like(name, *tensor,
+                 blocks ? slot_layout(param.value, *slot, kind).shape : param.value.shape,
+                 slot->dtype);
       footprint.write(name, *tensor);
-      return &*tensor;
+    });
+    const auto operand = [](const auto& slot, const auto& tensor) {
+      return slot ? &*tensor : nullptr;
     };
-    const StateSpec spec = state_spec_for(moments[param.group], param.value.dtype);
-    std::array<const Tensor*, kStepOperands> operands = {&param.value, &*param.grad};
-    operands[kMaster] = state(spec.master, param.master);
-    for (int k = 0; k < kMaxMoments; ++k) {
-      operands[kMoment + k] = state(spec.moments[k], param.moments[k]);
-    }
+    std::array<const Tensor*, kStepOperands> operands = {&param.value, &*param.grad,
+                                                         operand(spec.master, param.master),
+                                                         operand(spec.ema, param.ema)};
+    for (int k = 0; k < kMaxMoments; ++k)
+      operands[kMoment + k] = operand(spec.moments[k], param.moments[k]);
     work.add(operands);
     members[i] = {param.step, static_cast<std::uint32_t>(param.group)};
+    if (!narrow_members.empty()) list_narrow(check, i, param, spec);
+  }
+}
+
+void StepPlan::list_narrow(Checker& check, std::size_t i, const Parameter& param,
+                           const StateSpec& spec) {
+  const AxisOrder order(param.value);
+  const Tensor indices = layout_of(DType::int8, param.value.shape);
+  if (!order.is_contiguous(indices)) {
+    narrow_members[i].logical = static_cast<std::int64_t>(work.walks.size());
+    order.append_walk(indices, work.walks);
+  }
+  for (int k = 0; k < kMaxMoments; ++k) {
+    if (!spec.scales[k]) continue;
+    if (!order.is_contiguous(*param.moments[k])) {
+      check.fail({"params", i, spec.moments[k]->name},
+                 "is int8, so it must be dense in its weight's axis order, which cannot change");
+    }
+    const Tensor& scales = *param.scales[k];
+    if (!AxisOrder(scales).is_contiguous(scales) ||
+        reinterpret_cast<std::uintptr_t>(scales.data) % 2 != 0) {
+      check.fail({"params", i, spec.scales[k]->name}, "must be contiguous and aligned");
+    }
+    narrow_members[i].scales[k] = static_cast<std::uint16_t*>(scales.data);
   }
 }
 

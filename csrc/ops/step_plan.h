@@ -6,28 +6,30 @@
 
 #include "kernels/step.h"
 #include "ops/overlap.h"
+#include "ops/state.h"
 #include "ops/worklist.h"
 
 namespace optimcore::detail {
 
-StateSpec state_spec_for(const MomentNames& moments, DType weight);
-
 /// A plan that is used again costs little, if only the gradients' addresses have changed.
 class StepPlan {
  public:
-  /// `moments` holds, for each group, those that its options need.
-  void update(Checker& check, std::span<const Parameter> params,
-              std::span<const MomentNames> moments, const StepOptions& options);
+  /// `needs` has an entry for each group.
+  void update(Checker& check, std::span<const Parameter> params, std::span<const Needs> needs,
+              const StepOptions& options);
 
   Worklist<kStepOperands> work;
   std::vector<Member> members;
+  std::vector<NarrowMember> narrow_members;  ///< Empty in a plain step.
 
  private:
-  bool note_signature(std::span<const Parameter> params, std::span<const MomentNames> moments);
+  bool note_signature(std::span<const Parameter> params, std::span<const Needs> needs);
   bool follow_gradients(std::span<const Parameter> params);
   bool is_clear(Span span) const;
   void list_work(Checker& check, Footprint& footprint, std::span<const Parameter> params,
-                 std::span<const MomentNames> moments);
+                 std::span<const Needs> needs);
+
+  void list_narrow(Checker& check, std::size_t i, const Parameter& param, const StateSpec& spec);
 
   bool valid_ = false;
   std::vector<std::uint64_t> signature_;  ///< All that the plan depends on but those addresses.

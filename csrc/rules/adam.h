@@ -54,6 +54,8 @@ struct AdamRule {
     return {"exp_avg", "exp_avg_sq", o.amsgrad ? "max_exp_avg_sq" : nullptr};
   }
 
+  static constexpr bool is_square(int k) { return k > 0; }
+
   template <class T>
   struct Coefficients {
     AdamMoments<T> adam;

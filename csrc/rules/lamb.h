@@ -26,6 +26,8 @@ struct LAMB {
     return {"exp_avg", o.use_adam ? "exp_avg_sq" : nullptr};
   }
 
+  static constexpr bool is_square(int k) { return k > 0; }
+
   template <class T>
   struct Coefficients {
     AdamMoments<T> adam;

@@ -36,6 +36,8 @@ struct LARS {
     return {o.variant == LARSVariant::optax ? "trace" : "momentum_buffer"};
   }
 
+  static constexpr bool is_square(int /*k*/) { return false; }
+
   // The forms differ in whether decay and the learning rate come early or late.
   template <class T>
   struct Coefficients {

@@ -1,15 +1,21 @@
 // Every rule. The backends, the C++ API and the bindings are instantiated from this list.
 #pragma once
 
+#include "rules/adagrad.h"
 #include "rules/adam.h"
 #include "rules/lamb.h"
 #include "rules/lars.h"
+#include "rules/lion.h"
+#include "rules/rmsprop.h"
 #include "rules/sgd.h"
 
 #define OPTIMCORE_ELEMENTWISE_RULES(X) \
   X(Adam)                              \
   X(AdamW)                             \
-  X(SGD)
+  X(SGD)                               \
+  X(Lion)                              \
+  X(RMSprop)                           \
+  X(Adagrad)
 
 #define OPTIMCORE_TRUST_RULES(X) \
   X(LAMB)                        \

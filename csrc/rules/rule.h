@@ -5,6 +5,7 @@
 //   fields(o, field)     each hyperparameter's name, and its valid range or its choices' names
 //   conflict(o)          why a combination of them is invalid, or null (optional)
 //   moments(o)           the name of each state tensor that these options need, else null
+//   is_square(k)         whether moment k is never negative, which int8 state makes use of
 //   Coefficients<T>      what the formula needs, in the precision T that it runs in
 //   prepare(c, o, lr, t) fills them in for one tensor's step t (from 1), computing in double
 //   update(p, g, s, c)   the formula, on lanes V of weights, gradients and moments

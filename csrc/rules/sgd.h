@@ -46,6 +46,8 @@ struct SGD {
     return {o.momentum != 0 ? "momentum_buffer" : nullptr};
   }
 
+  static constexpr bool is_square(int /*k*/) { return false; }
+
   template <class T>
   struct Coefficients {
     Momentum<T> momentum;

@@ -21,7 +21,7 @@ from ._clipping import (
 from ._group import Group
 from ._group_norm import group_norm, group_norm_backward
 from ._norms import global_norm, tensor_norms, unitwise_norm
-from ._optimizers import LAMB, LARS, SGD, Adam, AdamW
+from ._optimizers import LAMB, LARS, SGD, Adagrad, Adam, AdamW, Lion, RMSprop
 from ._runtime import cuda_available, get_num_threads, set_num_threads
 
 __version__: str = _core.version
@@ -30,10 +30,13 @@ __all__ = [
     "LAMB",
     "LARS",
     "SGD",
+    "Adagrad",
     "Adam",
     "AdamW",
     "GradAccumulator",
     "Group",
+    "Lion",
+    "RMSprop",
     "__version__",
     "adaptive_grad_clip",
     "adaptive_grad_clip_",

@@ -1,7 +1,7 @@
 """The checkpoint format, which docs/checkpoints.md describes."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,23 @@ def save(engine: _core.Engine, rule: str) -> dict[str, NDArray[Any]]:
         # As bytes, because safetensors keeps no strings.
         "rule": np.frombuffer(rule.encode(), np.uint8).copy(),
         **{name: np.asarray(copy, order="C") for name, copy in zip(names, copies, strict=True)},
+        **_block_orders(names, copies),
+    }
+
+
+def axis_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """The axes longer than 1, from the outermost in. int8 state is in blocks along them."""
+    long = [axis for axis, length in enumerate(shape) if length > 1 and 0 not in shape]
+    return sorted(long, key=lambda axis: -abs(strides[axis]))
+
+
+def _block_orders(names: list[str], copies: list[NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    return {
+        f"{name.rpartition('.')[0]}.block_axes": np.array(
+            axis_order(copy.shape, copy.strides), np.int64
+        )
+        for name, copy in zip(names, copies, strict=True)
+        if copy.dtype == np.int8
     }
 
 
@@ -35,11 +52,17 @@ def load(engine: _core.Engine, rule: str, state: Mapping[str, Array]) -> None:
         raise TypeError(f"{where}: the state must be a mapping, got {type(state).__name__}")
     _check_header(where, rule, state)
     names = engine.state_names()
-    _refuse_names(where, "lacks", [name for name in names if name not in state])
-    expected = {*names, *_HEADER}
+    copies = engine.blank_copies()
+    orders = _block_orders(names, copies)
+    _refuse_names(where, "lacks", [name for name in (*names, *orders) if name not in state])
+    expected = {*names, *orders, *_HEADER}
     _refuse_names(where, "has the unexpected", [name for name in state if name not in expected])
 
-    copies = engine.blank_copies()
+    for name, order in orders.items():
+        if not np.array_equal(saved := _on_host(where, name, state[name]), order):
+            raise ValueError(
+                f"{where}: {name} must be {order}, got {saved}: int8 state needs its own layout"
+            )
     for name, copy in zip(names, copies, strict=True):
         value = _on_host(where, name, state[name])
         if value.shape != copy.shape:

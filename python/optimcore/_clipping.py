@@ -32,12 +32,12 @@ def clip_by_global_norm(grads: Tree, max_norm: Number, ord: Number = 2) -> Tree:
         >>> oc.clip_by_global_norm([np.array([3.0]), np.array([4.0])], 2.5)
         [array([1.5]), array([2.])]
     """
-    return _core.clip_by_global_norm(grads, max_norm, ord, False)
+    return _core.clip_by_global_norm(grads, max_norm, ord, False, None)
 
 
 def clip_by_global_norm_(grads: Tree, max_norm: Number, ord: Number = 2) -> Array:
     """`clip_by_global_norm`, in place. Returns the norm before, as a 0-d array."""
-    return _core.clip_by_global_norm(grads, max_norm, ord, True)
+    return _core.clip_by_global_norm(grads, max_norm, ord, True, None)
 
 
 def clip_by_block_rms(grads: Tree, threshold: Number) -> Tree:

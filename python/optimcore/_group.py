@@ -36,7 +36,7 @@ class Group:
 
     Args:
         tree: The parameters, available afterwards as `params`.
-        **hyperparameters: Any of the optimizer's but `max_grad_norm` and `skip_nonfinite`.
+        **hyperparameters: Any of the optimizer's but `max_grad_norm`, `skip_nonfinite`, `seed`.
 
     Example:
         >>> weight, bias = np.ones((2, 2)), np.ones(2)

@@ -17,7 +17,7 @@ import numpy as np
 from ._types import Array
 
 #: In the order of the core's dtypes.
-_DTYPES = ("float64", "float32", "float16", "bfloat16", "int16", "int64", "bool")
+_DTYPES = ("float64", "float32", "float16", "bfloat16", "int16", "int64", "bool", "int8")
 _DLPACK_VERSION = (1, 3)
 _DLPACK_CUDA_DEVICES = (2, 13)
 _DLPACK_LEGACY_STREAM = 1
@@ -40,7 +40,7 @@ class Torch:
 
     def __init__(self) -> None:
         self._torch = torch = sys.modules["torch"]
-        self._dtypes = [getattr(torch, name) for name in _DTYPES]
+        self.dtypes = [getattr(torch, name) for name in _DTYPES]
         self._device = functools.cache(lambda i: torch.device("cpu" if i < 0 else f"cuda:{i}"))
         # `Tensor.__dlpack__` is ten times slower, and refuses tensors that require a gradient.
         self.export = torch.utils.dlpack.to_dlpack
@@ -50,7 +50,7 @@ class Torch:
         self.written = bump if takes_lists else lambda tensors: [bump(t) for t in tensors]
 
     def empty(self, shape: Dims, strides: Dims, dtype: int, device: int) -> Array:
-        kind = self._dtypes[dtype]
+        kind = self.dtypes[dtype]
         steps = [stride // kind.itemsize for stride in strides] if strides else strides
         return self._torch.empty_strided(shape, steps, dtype=kind, device=self._device(device))
 
@@ -128,7 +128,7 @@ class Kind:
 
 
 @functools.cache
-def _library(make: Callable[..., object], *args: str) -> object:
+def library_of(make: Callable[..., object], *args: str) -> object:
     return make(*args)
 
 
@@ -141,7 +141,7 @@ def _local_shard(tensor: Array) -> tuple[Array, bool]:
 
 
 def _classify_torch(cls: Any, torch: Any) -> Kind:
-    library = _library(Torch)
+    library = library_of(Torch)
     # Types that define their own operations export without complaint, but not their memory.
     if cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
         return Kind(library, exchange=getattr(cls, "__dlpack_c_exchange_api__", None))
@@ -153,23 +153,23 @@ def _classify_torch(cls: Any, torch: Any) -> Kind:
 def classify(cls: type) -> Kind | None:
     """None if `cls` is not an array type."""
     if issubclass(cls, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
-        return Kind(_library(Numpy), refusal="must not be a masked array")
+        return Kind(library_of(Numpy), refusal="must not be a masked array")
     if issubclass(cls, np.ndarray):
-        return Kind(_library(Numpy))
+        return Kind(library_of(Numpy))
     if issubclass(cls, np.generic):
         return Kind(
-            _library(Numpy),
+            library_of(Numpy),
             unwrap=lambda scalar: (np.asarray(scalar), False),
             immutable="numpy scalars are immutable; use a 0-d array",
         )
     if issubclass(cls, getattr(sys.modules.get("torch"), "Tensor", ())):
         return _classify_torch(cls, sys.modules["torch"])
     if issubclass(cls, getattr(sys.modules.get("cupy"), "ndarray", ())):
-        return Kind(_library(CuPy))
+        return Kind(library_of(CuPy))
     if not hasattr(cls, "__dlpack__"):
         return None
     package = cls.__module__.partition(".")[0]
     # These export no read-only flag, but share and cache their buffers as constants.
     owner = {"jax": "jax", "jaxlib": "jax", "tensorflow": "TensorFlow"}.get(package)
     immutable = f"{owner} arrays are immutable" if owner else ""
-    return Kind(_library(Foreign, package), immutable=immutable)
+    return Kind(library_of(Foreign, package), immutable=immutable)

@@ -18,7 +18,7 @@ def global_norm(tree: Tree, ord: Number = 2) -> Array:
         >>> float(oc.global_norm([np.array([3.0]), np.array([4.0])]))
         5.0
     """
-    return _core.global_norm(tree, ord)
+    return _core.global_norm(tree, ord, None)
 
 
 def tensor_norms(tree: Tree, ord: Number = 2) -> Array:
@@ -28,7 +28,7 @@ def tensor_norms(tree: Tree, ord: Number = 2) -> Array:
         >>> oc.tensor_norms({"w": np.array([3.0, -4.0]), "b": np.array([1.0])}, ord=1)
         array([7., 1.])
     """
-    return _core.tensor_norms(tree, ord)
+    return _core.tensor_norms(tree, ord, None)
 
 
 def unitwise_norm(x: Array, axis: Axis = None) -> Array:

@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 from . import _checkpoint, _core
 from ._group import Group, as_tree, assign
 from ._grouping import Grouping
+from ._options import DEFAULTS, SHARED, gather, spell_out
 from ._types import Array, Number, Tree
-
-_SHARED = ("max_grad_norm", "skip_nonfinite")
 
 
 class StepInfo(NamedTuple):
@@ -44,9 +43,12 @@ class Optimizer:
     #: Options that decide what the state means, and so cannot change.
     _fixed: ClassVar[tuple[str, ...]] = ()
 
+    def __init_subclass__(cls) -> None:
+        spell_out(cls, DEFAULTS)
+
     def _start(self, arguments: Mapping[str, Any]) -> None:
         """Sets the optimizer up from the arguments of its constructor."""
-        values = {name: value for name, value in arguments.items() if name != "self"}
+        values = gather(self._rule, arguments, DEFAULTS)
         params = as_tree(values.pop("params"))
         self._prepare(values, can_grow=isinstance(params, list))
         self._adopt(params)
@@ -54,8 +56,8 @@ class Optimizer:
     def _prepare(self, values: dict[str, Any], can_grow: bool) -> None:
         self._lock = threading.RLock()
         self._engine = _core.Engine(self._rule)
-        self._shared = {name: values[name] for name in _SHARED}
-        self._defaults = {name: value for name, value in values.items() if name not in _SHARED}
+        self._shared = {name: values[name] for name in SHARED}
+        self._defaults = {name: value for name, value in values.items() if name not in SHARED}
         self._can_grow = can_grow
         self._grouping = Grouping([], [])
         # Each group's hyperparameters when its state was made.
@@ -70,7 +72,7 @@ class Optimizer:
 
     def _attach(self, tree: _core.Tree, grouping: Grouping, born: list[dict[str, Any]]) -> None:
         membership = grouping.membership[len(self._grouping.membership) :]
-        self._engine.extend(tree, membership, {}, [[values] for values in born])
+        self._engine.extend(tree, membership, born)
         for position in range(len(self._born), len(born)):
             for group in grouping.lineages[position]:
                 group._owners.setdefault(self, []).append(position)
@@ -94,13 +96,7 @@ class Optimizer:
         """
         with self._lock:
             found = self._engine.step(
-                grads,
-                self._defaults,
-                self._overrides,
-                self._shared["max_grad_norm"],
-                self._shared["skip_nonfinite"],
-                grad_scale,
-                grad_norm,
+                grads, self._defaults, self._overrides, self._shared, grad_scale, grad_norm
             )
         return StepInfo(*found)
 
@@ -124,8 +120,17 @@ class Optimizer:
         with self._lock:
             return self._engine.step_count()
 
+    @property
+    def ema(self) -> Tree:
+        """The averages of the weights, which steps update in place, as a tree like `params`.
+
+        It is None without `ema_decay`, and has None for the parameters of a group without it.
+        """
+        with self._lock:
+            return self._engine.averages()
+
     def reset(self) -> None:
-        """Clear all state and counts, and keep the weights."""
+        """Clear all state and counts, and keep the weights. Their averages start again."""
         with self._lock:
             self._engine.reset()
 
@@ -167,15 +172,15 @@ class Optimizer:
         return self._resolve(self._grouping.lineages[position])
 
     def _check_shared(self) -> None:
-        self._engine.check_shared(*self._shared.values())
+        self._engine.check_shared(self._shared)
 
     def _check_groups(self, positions: Iterable[int]) -> None:
         for position in positions:
             now = self._resolved(position)
-            for name in self._fixed:
-                if now[name] != self._born[position][name]:
+            for name in (*self._fixed, "weight_update", "state_dtype"):
+                if now[name] != self._born[position].get(name, DEFAULTS.get(name)):
                     raise ValueError(f"{self._rule}: {name} cannot change: it needs other state")
-            self._engine.check_group({}, [now], position)
+            self._engine.check_group(now, position)
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
@@ -191,7 +196,7 @@ class Optimizer:
             }
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        self._prepare(saved["values"], saved["can_grow"])
+        self._prepare(DEFAULTS | saved["values"], saved["can_grow"])
         tree = _core.Tree(saved["params"], f"{self._rule}: params", Group)
         self._attach(tree, Grouping(saved["lineages"], saved["membership"]), saved["born"])
         _checkpoint.load(self._engine, self._rule, saved["state"])

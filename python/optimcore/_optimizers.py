@@ -1,8 +1,9 @@
 """The optimizers: each names a rule of the core and gives its defaults."""
 
-from typing import Literal
+from typing import Literal, Unpack
 
 from ._optimizer import Optimizer
+from ._options import Options
 from ._types import Number, Tree
 
 
@@ -24,6 +25,11 @@ class Adam(Optimizer):
         max_grad_norm: Clip by the L2 norm of all gradients, inside the step.
         skip_nonfinite: Change nothing in a step with a NaN or infinite gradient.
         maximize: Ascend.
+        weight_update: For 16-bit weights: "master" follows the float32 trajectory, and
+            "stochastic" and "nearest" store nothing extra and round that way.
+        state_dtype: "bfloat16" or "int8" for narrow moments, rounded without bias.
+        seed: For the noise of stochastic rounding.
+        ema_decay: Also keep a running average of the weights, as `ema`.
 
     Example:
         >>> p = np.array([1.0, 2.0])
@@ -44,10 +50,7 @@ class Adam(Optimizer):
         eps: Number = 1e-8,
         weight_decay: Number = 0.0,
         amsgrad: bool = False,
-        *,
-        max_grad_norm: Number | None = None,
-        skip_nonfinite: bool = False,
-        maximize: bool = False,
+        **options: Unpack[Options],
     ) -> None:
         self._start(locals())
 
@@ -78,10 +81,7 @@ class AdamW(Optimizer):
         eps: Number = 1e-8,
         weight_decay: Number = 0.01,
         amsgrad: bool = False,
-        *,
-        max_grad_norm: Number | None = None,
-        skip_nonfinite: bool = False,
-        maximize: bool = False,
+        **options: Unpack[Options],
     ) -> None:
         self._start(locals())
 
@@ -118,10 +118,7 @@ class SGD(Optimizer):
         dampening: Number = 0.0,
         weight_decay: Number = 0.0,
         nesterov: bool = False,
-        *,
-        max_grad_norm: Number | None = None,
-        skip_nonfinite: bool = False,
-        maximize: bool = False,
+        **options: Unpack[Options],
     ) -> None:
         self._start(locals())
 
@@ -161,10 +158,7 @@ class LAMB(Optimizer):
         max_trust_ratio: Number | None = 10.0,
         adapt: Literal["always", "decayed", "never"] = "always",
         use_adam: bool = True,
-        *,
-        max_grad_norm: Number | None = None,
-        skip_nonfinite: bool = False,
-        maximize: bool = False,
+        **options: Unpack[Options],
     ) -> None:
         self._start(locals())
 
@@ -210,9 +204,107 @@ class LARS(Optimizer):
         adapt: Literal["always", "decayed", "never"] = "always",
         trust_clip: bool = False,
         variant: Literal["timm", "optax"] = "timm",
-        *,
-        max_grad_norm: Number | None = None,
-        skip_nonfinite: bool = False,
-        maximize: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        self._start(locals())
+
+
+class Lion(Optimizer):
+    """The sign of a momentum, as `optax.lion` computes it.
+
+        p -= lr * (sign(beta1 * m + (1 - beta1) * g) + weight_decay * p)
+        m = beta2 * m + (1 - beta2) * g
+
+    The arguments are those of `Adam`.
+
+    Example:
+        >>> p = np.zeros(3)
+        >>> _ = oc.Lion(p, lr=0.5).step(np.array([3.0, 0.0, -0.1]))
+        >>> p
+        array([-0.5,  0. ,  0.5])
+    """
+
+    __slots__ = ()
+    _rule = "Lion"
+
+    def __init__(
+        self,
+        params: Tree,
+        lr: Number = 1e-4,
+        betas: tuple[Number, Number] = (0.9, 0.99),
+        weight_decay: Number = 0.0,
+        **options: Unpack[Options],
+    ) -> None:
+        self._start(locals())
+
+
+class RMSprop(Optimizer):
+    """RMSprop, as `torch.optim.RMSprop` computes it.
+
+        g += weight_decay * p
+        v = alpha * v + (1 - alpha) * g**2
+        buffer = momentum * buffer + g / (sqrt(v) + eps)
+        p -= lr * buffer
+
+    Args:
+        alpha: The decay rate of the averages.
+        centered: Divide by the gradient's deviation, with its variance kept at 0 or above. It is
+            refused with int8 state.
+
+    The other arguments are those of `SGD`.
+
+    Example:
+        >>> p = np.zeros(1)
+        >>> _ = oc.RMSprop(p, lr=0.01).step(np.ones(1))
+        >>> p.round(4)
+        array([-0.1])
+    """
+
+    __slots__ = ()
+    _rule = "RMSprop"
+    _fixed = ("centered",)
+
+    def __init__(
+        self,
+        params: Tree,
+        lr: Number = 1e-2,
+        alpha: Number = 0.99,
+        eps: Number = 1e-8,
+        weight_decay: Number = 0.0,
+        momentum: Number = 0.0,
+        centered: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        self._start(locals())
+
+
+class Adagrad(Optimizer):
+    """Adagrad, as `torch.optim.Adagrad` computes it.
+
+        g += weight_decay * p
+        sum += g**2    # from initial_accumulator_value
+        p -= lr / (1 + (t - 1) * lr_decay) * g / (sqrt(sum) + eps)
+
+    The other arguments are those of `Adam`.
+
+    Example:
+        >>> p = np.zeros(1)
+        >>> _ = oc.Adagrad(p, lr=1, initial_accumulator_value=16).step(np.array([3.0]))
+        >>> p.round(4)
+        array([-0.6])
+    """
+
+    __slots__ = ()
+    _rule = "Adagrad"
+
+    def __init__(
+        self,
+        params: Tree,
+        lr: Number = 1e-2,
+        lr_decay: Number = 0.0,
+        weight_decay: Number = 0.0,
+        initial_accumulator_value: Number = 0.0,
+        eps: Number = 1e-10,
+        **options: Unpack[Options],
     ) -> None:
         self._start(locals())

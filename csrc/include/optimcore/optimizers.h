@@ -3,10 +3,26 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 
 #include "optimcore/tensor.h"
 
 namespace optimcore {
+
+/// How a 16-bit weight takes its update: by way of its exact float32 value, or by rounding.
+enum class WeightUpdate : std::uint8_t { master, stochastic, nearest };
+
+/// What moments are stored as. The narrow ones are rounded stochastically. float64 weights always
+/// keep float64 moments.
+enum class StateDType : std::uint8_t { float32, bfloat16, int8 };
+
+/// What is kept beside a weight, under any rule.
+struct Storage {
+  WeightUpdate weight_update = WeightUpdate::master;
+  StateDType state_dtype = StateDType::float32;
+  /// Also keep the average `e = ema_decay * e + (1 - ema_decay) * weight`.
+  std::optional<double> ema_decay = {};
+};
 
 /// Adam, with weight decay added to the gradient.
 /// Moments: `exp_avg`, `exp_avg_sq` and, with `amsgrad`, `max_exp_avg_sq`.
@@ -17,6 +33,7 @@ struct AdamOptions {
   double weight_decay = 0;
   bool amsgrad = false;
   bool maximize = false;
+  Storage storage = {};
 };
 
 /// Adam, with weight decay applied to the weight. Moments as for Adam.
@@ -27,6 +44,7 @@ struct AdamWOptions {
   double weight_decay = 0.01;
   bool amsgrad = false;
   bool maximize = false;
+  Storage storage = {};
 };
 
 /// Stochastic gradient descent. Moments: with `momentum`, `momentum_buffer`.
@@ -37,6 +55,39 @@ struct SGDOptions {
   double weight_decay = 0;
   bool nesterov = false;
   bool maximize = false;
+  Storage storage = {};
+};
+
+/// The sign of a momentum. Moments: `exp_avg`.
+struct LionOptions {
+  Scalar lr = 1e-4;
+  std::array<double, 2> betas = {0.9, 0.99};
+  double weight_decay = 0;
+  bool maximize = false;
+  Storage storage = {};
+};
+
+/// Moments: `square_avg`; with `momentum`, `momentum_buffer`; if `centered`, `grad_avg`.
+struct RMSpropOptions {
+  Scalar lr = 1e-2;
+  double alpha = 0.99;
+  double eps = 1e-8;
+  double weight_decay = 0;
+  double momentum = 0;
+  bool centered = false;
+  bool maximize = false;
+  Storage storage = {};
+};
+
+/// Moments: `sum`, which the first step starts from `initial_accumulator_value`.
+struct AdagradOptions {
+  Scalar lr = 1e-2;
+  double lr_decay = 0;
+  double weight_decay = 0;
+  double initial_accumulator_value = 0;
+  double eps = 1e-10;
+  bool maximize = false;
+  Storage storage = {};
 };
 
 /// Which tensors take a trust ratio: all, those with weight decay, or none.
@@ -53,6 +104,7 @@ struct LAMBOptions {
   Adapt adapt = Adapt::always;
   bool use_adam = true;  ///< If false, `u` is plain momentum.
   bool maximize = false;
+  Storage storage = {};
 };
 
 enum class LARSVariant : std::uint8_t { timm, optax };
@@ -70,6 +122,7 @@ struct LARSOptions {
   bool trust_clip = false;
   LARSVariant variant = LARSVariant::timm;
   bool maximize = false;
+  Storage storage = {};
 };
 
 }  // namespace optimcore

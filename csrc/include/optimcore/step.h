@@ -16,7 +16,11 @@ namespace optimcore {
 
 inline constexpr int kMaxMoments = 3;
 
-/// One tensor of state. It has its parameter's shape, in any layout, and starts as zeros.
+/// The elements, in their weight's memory order, that share a scale in int8 state.
+inline constexpr int kStateBlock = 32;
+
+/// One tensor of state. Unless `StateSpec` says otherwise it has its parameter's shape, in any
+/// layout, and starts as zeros.
 struct Slot {
   const char* name;
   DType dtype;
@@ -26,6 +30,10 @@ struct Slot {
 struct StateSpec {
   std::array<std::optional<Slot>, kMaxMoments> moments;
   std::optional<Slot> master;  ///< What a 16-bit weight lacks of its float32 value.
+  /// For each int8 moment, which must be dense in its weight's axis order: a contiguous, 1-d
+  /// tensor with an entry for every block, the last of which may be short.
+  std::array<std::optional<Slot>, kMaxMoments> scales;
+  std::optional<Slot> ema;  ///< It starts as a copy of the weight.
 };
 
 template <class Options>
@@ -35,26 +43,33 @@ StateSpec state_spec(const Options& options, DType weight);
 /// dense and share an axis order.
 struct Parameter {
   Tensor value;
-  std::optional<Tensor> grad;  ///< Never written. Without one, nothing here is read or changed.
-  std::array<std::optional<Tensor>, kMaxMoments> moments;
-  std::optional<Tensor> master;
+  std::optional<Tensor> grad =
+      {};  ///< Never written. Without one, nothing here is read or changed.
+  std::array<std::optional<Tensor>, kMaxMoments> moments = {};
+  std::optional<Tensor> master = {};
   std::int64_t* step = nullptr;  ///< Steps applied to this weight, from 0, on its device.
   std::size_t group = 0;         ///< Which hyperparameters it takes.
+  std::array<std::optional<Tensor>, kMaxMoments> scales = {};
+  std::optional<Tensor> ema = {};
 };
 
 /// What holds for all parameters of a step. Results are written on the parameters' device.
 struct StepOptions {
   /// Clip by the L2 norm of all gradients, after unscaling.
-  std::optional<double> max_grad_norm;
+  std::optional<double> max_grad_norm = {};
   /// Change nothing if that norm is NaN or infinite.
   bool skip_nonfinite = false;
   /// Divide the gradients by this.
-  std::optional<Scalar> grad_scale;
+  std::optional<Scalar> grad_scale = {};
   /// The unscaled norm, if the caller has it; it is then not measured.
-  std::optional<Scalar> grad_norm;
+  std::optional<Scalar> grad_norm = {};
+  /// Change nothing unless this is zero.
+  std::optional<Scalar> skip_if = {};
+  /// Rounding noise depends on this, on a parameter's position and step, and on an element's index.
+  std::uint64_t seed = 0;
 
   /// Receives the norm before clipping: 0-d, float32 or float64.
-  std::optional<Tensor> norm_out;
+  std::optional<Tensor> norm_out = {};
   /// Receives whether the step was skipped.
   bool* skipped_out = nullptr;
   /// Incremented unless the step is skipped.

@@ -12,7 +12,16 @@
 namespace optimcore {
 
 /// Operations compute on the four floating types; the others hold state and results.
-enum class DType : std::uint8_t { float64, float32, float16, bfloat16, int16, int64, boolean };
+enum class DType : std::uint8_t {
+  float64,
+  float32,
+  float16,
+  bfloat16,
+  int16,
+  int64,
+  boolean,
+  int8
+};
 
 /// Bytes in one element.
 constexpr int size_of(DType dtype) {
@@ -20,7 +29,8 @@ constexpr int size_of(DType dtype) {
     case DType::float64:
     case DType::int64: return 8;
     case DType::float32: return 4;
-    case DType::boolean: return 1;
+    case DType::boolean:
+    case DType::int8: return 1;
     default: return 2;
   }
 }

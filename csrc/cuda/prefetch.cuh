@@ -1,0 +1,30 @@
+// Starting memory on its way to the L2 cache, so that later loads wait less.
+#pragma once
+
+#include "cuda/tuning.h"
+#include "kernels/work.h"
+
+namespace optimcore::detail::cuda {
+
+/// The whole block calls it. It does nothing for an operand that is absent or strided.
+template <int N>
+OPTIMCORE_KERNEL void prefetch(const Item<N>& item, int operand, std::int64_t first, int count) {
+  if (item.data[operand] == nullptr || !item.dense) return;
+#if __CUDA_ARCH__ >= 900
+  if (threadIdx.x != 32 * operand) return;
+#endif
+  const int size = size_of(item.dtype[operand]);
+  const auto start = reinterpret_cast<std::uintptr_t>(item.data[operand]) + first * size;
+  const int lead = -start % 16;
+  const int bytes = (count * size - lead) / 16 * 16;
+#if __CUDA_ARCH__ >= 900
+  if (bytes > 0)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(start + lead), "r"(bytes));
+#else
+  for (int at = threadIdx.x * 64; at < bytes; at += kThreads * 64) {
+    asm volatile("prefetch.global.L2 [%0];" : : "l"(start + lead + at));
+  }
+#endif
+}
+
+}  // namespace optimcore::detail::cuda

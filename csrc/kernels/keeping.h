@@ -1,0 +1,139 @@
+// The two ways in which a step keeps weights and moments. Each is made for one access, and has
+// `weight()`, `moment<kSquare>(k)` and their setters. `set_weight` returns what the weight now is.
+#pragma once
+
+#include "kernels/codes.h"
+#include "kernels/rows.h"
+
+namespace optimcore::detail {
+
+enum StepOperand : std::uint8_t { kWeight, kGrad, kMaster, kAverage, kMoment };
+inline constexpr int kStepOperands = kMoment + kMaxMoments;
+
+/// Moments in full precision, and a master for every 16-bit weight.
+struct Plain {
+  static constexpr bool kIsPlain = true;
+
+  template <class At>
+  struct Keeper {
+    using V = typename At::V;
+    const At& at;
+
+    OPTIMCORE_KERNEL V weight() const { return load_weight(at, kWeight, kMaster); }
+    OPTIMCORE_KERNEL V set_weight(V p) const {
+      store_weight(at, kWeight, kMaster, p);
+      return p;
+    }
+    template <bool kSquare>
+    OPTIMCORE_KERNEL V moment(int k) const {
+      return at.read(kMoment + k);
+    }
+    template <bool kSquare>
+    OPTIMCORE_KERNEL void set_moment(int k, V x) const {
+      at.write(kMoment + k, x);
+    }
+  };
+
+  template <class At>
+  OPTIMCORE_KERNEL Keeper<At> on(const At& at) const {
+    return {at};
+  }
+};
+
+/// Any of the ways, chosen at run time. This is what it needs for one parameter.
+struct Narrow {
+  static constexpr bool kIsPlain = false;
+
+  std::array<std::uint16_t*, kMaxMoments> scales;
+  const std::int64_t* logical;  ///< A walk whose offsets are logical indices. Null if row-major.
+  std::uint64_t key;
+  bool stochastic;
+
+  template <class At>
+  struct Keeper {
+    using V = typename At::V;
+    const At& at;
+    const Narrow& how;
+    Noise<decltype(as_bits(V()))> noise;
+
+    OPTIMCORE_KERNEL V weight() const {
+      return at.has(kMaster) ? load_weight(at, kWeight, kMaster) : load(at, kWeight);
+    }
+
+    OPTIMCORE_KERNEL V set_weight(V p) const {
+      if (at.has(kMaster)) return Plain::Keeper<At>{at}.set_weight(p);
+      if (at.dtype(kWeight) == DType::bfloat16) {
+        p = how.stochastic ? round_to_bfloat(p, noise, kWeight) : round_to_bfloat(p);
+        at.write_bits(kWeight, as_bits(p) >> 16);
+      } else if (at.dtype(kWeight) == DType::float16) {
+        p = round_to_half(how.stochastic ? round_to_half(p, noise, kWeight) : p);
+        at.write_half(kWeight, p);
+      } else {
+        at.write(kWeight, p);
+      }
+      return p;
+    }
+
+    template <bool kSquare>
+    OPTIMCORE_KERNEL V moment(int k) const {
+      const int operand = kMoment + k;
+      if (at.dtype(operand) == DType::int8) return Code<kSquare>::load(at, operand, how.scales[k]);
+      return at.dtype(operand) == DType::bfloat16 ? as_floats(at.read_bits(operand) << 16)
+                                                  : at.read(operand);
+    }
+
+    template <bool kSquare>
+    OPTIMCORE_KERNEL void set_moment(int k, V x) const {
+      const int operand = kMoment + k;
+      if (at.dtype(operand) == DType::int8)
+        return Code<kSquare>::store(at, operand, how.scales[k], x, noise);
+      if (at.dtype(operand) == DType::float32) return at.write(operand, x);
+      at.write_bits(operand, as_bits(round_to_bfloat(x, noise, operand)) >> 16);
+    }
+  };
+
+  template <class At>
+  OPTIMCORE_KERNEL auto on(const At& at) const {
+    if constexpr (kIsDouble<At>) {
+      return Plain::Keeper<At>{at};
+    } else {
+      return Keeper<At>{at, *this, {key, at.positions(logical)}};
+    }
+  }
+};
+
+/// The first `kCount` moments. Any that the options do not need read as zeros.
+template <class Rule, int kCount = Rule::kMoments, class Keeper>
+OPTIMCORE_KERNEL Moments<typename Keeper::V> load_moments(const Keeper& kept) {
+  static_assert(kMaxMoments == 3);
+  using V = typename Keeper::V;
+  const auto moment = [&]<int k>(std::integral_constant<int, k>) -> V {
+    if constexpr (k < kCount) {
+      if (kept.at.has(kMoment + k)) return kept.template moment<Rule::is_square(k)>(k);
+    }
+    return V(0);
+  };
+  return {moment(std::integral_constant<int, 0>{}), moment(std::integral_constant<int, 1>{}),
+          moment(std::integral_constant<int, 2>{})};
+}
+
+template <class Rule, int kCount = Rule::kMoments, class Keeper>
+OPTIMCORE_KERNEL void store_moments(const Keeper& kept,
+                                    const Moments<typename Keeper::V>& moments) {
+  if constexpr (kCount > 0) {
+    constexpr int k = kCount - 1;
+    store_moments<Rule, k>(kept, moments);
+    if (kept.at.has(kMoment + k)) kept.template set_moment<Rule::is_square(k)>(k, moments[k]);
+  }
+}
+
+/// Stores a new weight, and moves its average, if it has one, a `share` of the way there.
+template <class Keeper, class V, class T>
+OPTIMCORE_KERNEL void move_weight(const Keeper& kept, V p, T share) {
+  p = kept.set_weight(p);
+  if (!kept.at.has(kAverage)) return;
+  const V average = kept.at.read(kAverage);
+  kept.at.write(kAverage, average + share * (p - average));
+}
+
+}  // namespace optimcore::detail

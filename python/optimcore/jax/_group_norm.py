@@ -1,0 +1,104 @@
+"""Group norm and its gradient. The batch may be sharded."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from .._group_norm import Activation
+from .._types import Array
+from . import _ffi
+from ._sharding import Axes, Names, Sharded
+
+_STATISTIC: Names = ("batch", None)
+
+
+class _Settings(NamedTuple):
+    eps: float
+    groups: int
+    silu: bool
+    channel_axis: int
+
+
+def _local_forward(settings: _Settings, _: Axes, x: Array, *affine: Array) -> list[Array]:
+    statistic = jax.ShapeDtypeStruct((x.shape[0], settings.groups), _ffi.wide_dtype(x))
+    return _ffi.call(
+        "group_norm", [x, *affine], [x, statistic, statistic], settings[:1], settings[1:]
+    )
+
+
+def _local_backward(settings: _Settings, axes: Axes, *arrays: Array) -> list[Array]:
+    dx, *affine = _ffi.call("group_norm_backward", arrays, arrays[:3], settings[:1], settings[1:])
+    return [dx, *(jax.lax.psum(affine, axes["batch"]) if axes.get("batch") else affine)]
+
+
+def _names(x: Array) -> tuple[Names, ...]:
+    """Of the input, the weight and the bias."""
+    return ("batch", *[None] * (x.ndim - 1)), (None,), (None,)
+
+
+def _forward(settings: _Settings, *arrays: Array) -> tuple[Array, Any]:
+    names = _names(arrays[0])
+    y, *statistics = Sharded(
+        _local_forward, (settings,), names, (names[0], _STATISTIC, _STATISTIC)
+    )(*arrays)
+    return y, (arrays, statistics)
+
+
+def _backward(settings: _Settings, saved: Any, dy: Array) -> tuple[Array, ...]:
+    names = _names(dy)
+    job = Sharded(_local_backward, (settings,), (*names, names[0], _STATISTIC, _STATISTIC), names)
+    return tuple(job(*saved[0], dy, *saved[1]))
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _group_norm(settings: _Settings, x: Array, weight: Array, bias: Array) -> Array:
+    return _forward(settings, x, weight, bias)[0]
+
+
+_group_norm.defvjp(_forward, _backward)
+
+
+def group_norm(
+    x: Array,
+    num_groups: int,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    eps: float = 1e-5,
+    *,
+    activation: Activation = None,
+    channel_axis: int = -1,
+) -> Array:
+    """`optimcore.group_norm`, with the channels last unless told otherwise.
+
+    It has a first derivative, in reverse mode.
+    """
+    x = _ffi.floating("group_norm: x", x)
+    if not -x.ndim < channel_axis < x.ndim or channel_axis == 0:
+        raise ValueError(
+            f"group_norm: channel_axis must be an axis of {x.shape} after the first, "
+            f"got {channel_axis}"
+        )
+    channels = x.shape[channel_axis]
+    if num_groups < 1 or channels % num_groups:
+        raise ValueError(
+            f"group_norm: num_groups must be above 0 and divide the {channels} channels, "
+            f"got {num_groups}"
+        )
+    if activation not in (None, "silu"):
+        raise ValueError(f"group_norm: activation must be None or 'silu', got {activation!r}")
+    _ffi.non_negative("group_norm: eps", _ffi.static("group_norm: eps", eps))
+    affine = []
+    for name, given, usual in (("weight", weight, 1.0), ("bias", bias, 0.0)):
+        value = (
+            jnp.full(channels, usual)
+            if given is None
+            else _ffi.floating(f"group_norm: {name}", given)
+        )
+        if value.shape != (channels,):
+            raise ValueError(f"group_norm: {name} must have shape {(channels,)}, got {value.shape}")
+        affine.append(value.astype(_ffi.wide_dtype(x)))
+    return _group_norm(
+        _Settings(float(eps), num_groups, activation == "silu", channel_axis), x, *affine
+    )

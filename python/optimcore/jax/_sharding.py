@@ -1,0 +1,118 @@
+"""Running a function on each device's own shards, which XLA would gather for a plain call."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import NamedSharding, PartitionSpec
+
+from .._types import Array
+
+#: A name for each axis of an array. Axes of one name are sharded alike, and None stays whole.
+Names = tuple[str | None, ...]
+#: The mesh axes that each name is sharded over.
+Axes = dict[str | None, tuple[str, ...]]
+
+
+def own_names(arrays: Sequence[Array]) -> tuple[Names, ...]:
+    return tuple(tuple(f"t{i}x{k}" for k in range(x.ndim)) for i, x in enumerate(arrays))
+
+
+def mesh_axes(axes: Axes, names: Names) -> tuple[str, ...]:
+    return tuple(axis for name in names for axis in axes.get(name, ()))
+
+
+def combine_rows(
+    values: Array, spreads: Sequence[tuple[str, ...]], combine: Callable[..., Array]
+) -> Array:
+    """Combines each row of `values` over the mesh axes that its entry of `spreads` has."""
+    for spread in dict.fromkeys(filter(None, spreads)):
+        chosen = jax.numpy.array([other == spread for other in spreads])
+        values = jax.numpy.where(
+            chosen.reshape(-1, *[1] * (values.ndim - 1)), combine(values, spread), values
+        )
+    return values
+
+
+@dataclass(frozen=True)
+class Sharded:
+    """`local(*settings, axes, *shards)` gives the shards of the results, as a list."""
+
+    local: Callable[..., list[Array]]
+    settings: tuple[Any, ...]
+    inputs: tuple[Names, ...]
+    outputs: tuple[Names, ...]
+
+    def __call__(self, *arrays: Array) -> list[Array]:
+        if jax.device_count() == 1 or jax.sharding.get_abstract_mesh().are_all_axes_manual:
+            return self.on_shards({}, *arrays)
+        return list(_run(self, *arrays))
+
+    def on_shards(self, axes: Axes, *arrays: Array) -> list[Array]:
+        return self.local(*self.settings, axes, *arrays)
+
+    def plan(self, mesh: Any, arrays: Sequence[Any]) -> tuple[Any, list[Any], tuple[Any, ...]]:
+        """The function for shards, and the specs of its results and inputs. Early inputs lead."""
+        axes: Axes = {}
+        for names, array in zip(self.inputs, arrays, strict=True):
+            spec = [*getattr(array.sharding, "spec", ()), *[None] * len(names)]
+            for name, entry, length in zip(names, spec, array.shape, strict=False):
+                listed = () if entry is None else (entry,) if isinstance(entry, str) else entry
+                spread = tuple(axis for axis in listed if mesh.shape[axis] > 1)
+                # The padding of uneven shards would be counted.
+                possible = (
+                    name is not None and length % math.prod(mesh.shape[a] for a in spread) == 0
+                )
+                axes.setdefault(name, spread if possible else ())
+                if spread and not possible:
+                    warnings.warn(
+                        f"optimcore.jax gathers an array of shape {array.shape}: this operation "
+                        f"cannot take it sharded as {array.sharding.spec}",
+                        stacklevel=1,
+                    )
+
+        def specs(many: tuple[Names, ...]) -> list[Any]:
+            return [PartitionSpec(*(axes.get(name) or None for name in names)) for names in many]
+
+        return partial(self.on_shards, axes), specs(self.outputs), tuple(specs(self.inputs))
+
+    def rule(self) -> str:
+        whole = (f"w{i}" for i in range(10**9))
+        sides = (
+            [" ".join(n or next(whole) for n in names) for names in side]
+            for side in (self.inputs, self.outputs)
+        )
+        return " -> ".join(map(", ".join, sides))
+
+
+@partial(jax.jit, static_argnums=0)
+def _run(job: Sharded, *arrays: Array) -> Any:
+    types = list(map(jax.typeof, arrays))
+    explicit = [t.sharding.mesh for t in types if t.sharding.mesh.explicit_axes]
+    if explicit:
+        mesh = explicit[0]
+        if mesh.auto_axes:
+            raise ValueError("optimcore.jax cannot take a mesh with both explicit and auto axes")
+        local, out_specs, in_specs = job.plan(mesh, types)
+        placed = [
+            jax.sharding.reshard(x, NamedSharding(mesh, s))
+            for x, s in zip(arrays, in_specs, strict=True)
+        ]
+        return jax.shard_map(
+            local, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+        )(*placed)
+
+    def partition(mesh: Any, shapes: Any, _: Any) -> Any:
+        if mesh.empty:
+            raise ValueError("optimcore.jax needs shardings with a mesh, such as NamedSharding")
+        local, *specs = job.plan(mesh, shapes)
+        return mesh, local, *jax.tree.map(partial(NamedSharding, mesh), specs)
+
+    function = custom_partitioning(lambda *xs: job.on_shards({}, *xs))
+    function.def_partition(partition, sharding_rule=job.rule())
+    return jax.custom_batching.sequential_vmap(lambda *xs: function(*xs))(*arrays)

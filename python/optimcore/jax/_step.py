@@ -1,0 +1,197 @@
+"""A rule of the core as a gradient transformation."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from .. import _core
+from .._types import Array, Number, Tree
+from . import _ffi
+from ._norms import global_norm
+from ._sharding import Axes, Sharded, combine_rows, mesh_axes, own_names
+
+_WHOLE, _FIRST, _SECOND = range(3)
+#: `update` takes a step this much too long, so that the weight's own rounding is not in the result.
+_STRETCH = 2.0**24
+
+
+class State(NamedTuple):
+    #: The steps applied so far.
+    count: Array
+    #: A tree like the parameters for each moment, under the name that the core gives it.
+    moments: dict[str, Tree]
+
+
+class Transformation(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
+    #: `apply(grads, state, params) -> (params, state)`, in place where they are donated.
+    apply: Callable[[Tree, State, Tree], tuple[Tree, State]]
+
+
+@dataclass(frozen=True)
+class _Rule:
+    name: str
+    numbers: tuple[float, ...]
+    flags: tuple[bool, bool]
+    takes_norms: bool
+
+
+def _local_step(
+    rule: _Rule, membership: tuple[int, ...], axes: Axes, *arrays: Array
+) -> list[Array]:
+    """The arrays are the weights, the moments, the gradients, lr, the norm and the count."""
+    count = len(membership)
+    *tensors, lr, norm, steps = arrays
+    written, grads = tensors[:-count], tensors[-count:]
+    counts = jnp.tile(jnp.stack([steps, jnp.zeros_like(steps)]), (count, 1))
+    sums = jnp.zeros((count, 2), _ffi.wide_dtype(*grads))
+    spreads = [mesh_axes(axes, names) for names in own_names(grads)]
+    for part in (_FIRST, _SECOND) if rule.takes_norms and any(spreads) else (_WHOLE,):
+        integers = [part, *rule.flags, *membership]
+        _, sums, *written = _ffi.call(
+            rule.name,
+            [lr, norm, *grads],
+            [counts, sums, *written],
+            rule.numbers,
+            integers,
+            in_place=True,
+        )
+        if part == _FIRST:
+            sums = combine_rows(sums, spreads, jax.lax.psum)
+    return written
+
+
+def _flags(where: str, mask: Any, params: Tree) -> list[bool]:
+    """One for each leaf, from None, a function of the parameters, or a prefix of their tree."""
+    tree = True if mask is None else mask(params) if callable(mask) else mask
+    try:
+        return [bool(flag) for flag in jax.tree.leaves(jax.tree.broadcast(tree, params))]
+    except ValueError as error:
+        raise ValueError(f"{where} must be a prefix of the tree of params") from error
+
+
+class Stepper:
+    """`masks` pairs each mask's name and value with what changes where it is false."""
+
+    def __init__(
+        self,
+        name: str,
+        learning_rate: Any,
+        options: dict[str, Any],
+        max_grad_norm: Number | None,
+        skip_nonfinite: bool,
+        masks: dict[str, tuple[Any, dict[str, Any]]],
+    ) -> None:
+        self._where, self._learning_rate, self._masks = name.lower(), learning_rate, masks
+        if not callable(learning_rate):
+            _ffi.non_negative(f"{self._where}: learning_rate", learning_rate)
+        limit = math.inf if max_grad_norm is None else max_grad_norm
+        _ffi.non_negative(
+            f"{self._where}: max_grad_norm", _ffi.static(f"{self._where}: max_grad_norm", limit)
+        )
+        # A group's number has a bit for each mask that leaves it out.
+        groups = [options]
+        for _, change in masks.values():
+            groups += [group | change for group in groups]
+        numbers, self._moments, takes_norms = _core.pack_groups(name, groups)
+        self._measures, self._skips = max_grad_norm is not None or skip_nonfinite, skip_nonfinite
+        self._rule = _Rule(
+            name, (float(limit), *numbers), (self._measures, skip_nonfinite), takes_norms
+        )
+        self._needs_params = takes_norms or options.get("weight_decay", 0) != 0
+
+    def transformation(self) -> Transformation:
+        made = Transformation(self.init, self.update)
+        made.apply = self.apply
+        return made
+
+    def init(self, params: Tree) -> State:
+        weights, structure = _ffi.flatten(f"{self._where}: params", params)
+        moments = {
+            name: structure.unflatten([jnp.zeros_like(p, _ffi.wide_dtype(p)) for p in weights])
+            for name in self._moments
+        }
+        return State(jnp.zeros((), jnp.int32), moments)
+
+    def apply(self, grads: Tree, state: State, params: Tree) -> tuple[Tree, State]:
+        return self._step(grads, state, params, 1)
+
+    def update(
+        self, updates: Tree, state: State, params: Tree = None, **_: Any
+    ) -> tuple[Tree, State]:
+        if params is None and self._needs_params:
+            raise ValueError(f"{self._where}: update needs params")
+        weights, structure = _ffi.flatten(
+            f"{self._where}: params", updates if params is None else params
+        )
+        wide = structure.unflatten(
+            [
+                (p if self._needs_params else jnp.zeros_like(p)).astype(_ffi.wide_dtype(p))
+                for p in weights
+            ]
+        )
+        moved, state = self._step(updates, _with_trace_times(state, _STRETCH), wide, _STRETCH)
+        steps = jax.tree.map(
+            lambda new, old, p: ((new - old) / _STRETCH).astype(p.dtype),
+            moved,
+            wide,
+            structure.unflatten(weights),
+        )
+        return steps, _with_trace_times(state, 1 / _STRETCH)
+
+    def _step(self, grads: Tree, state: State, params: Tree, stretch: float) -> tuple[Tree, State]:
+        where = self._where
+        weights, structure = _ffi.flatten(f"{where}: params", params)
+        gradients = _ffi.matching(f"{where}: grads", grads, weights, structure)
+        if not isinstance(state, State) or state.moments.keys() != set(self._moments):
+            raise ValueError(f"{where}: the state must be one that this optimizer's init made")
+        written = [weights] + [
+            _ffi.matching(
+                f"{where}: state.moments[{name!r}]", state.moments[name], weights, structure
+            )
+            for name in self._moments
+        ]
+        membership = [0] * len(weights)
+        for bit, (name, (mask, _)) in enumerate(self._masks.items()):
+            flags = _flags(f"{where}: {name}", mask, params)
+            membership = [
+                group | (not flag) << bit for group, flag in zip(membership, flags, strict=True)
+            ]
+
+        count = jnp.asarray(state.count, jnp.int32)
+        rate = self._learning_rate(count) if callable(self._learning_rate) else self._learning_rate
+        lr = _ffi.non_negative(f"{where}: learning_rate", rate) * stretch
+        norm = global_norm(gradients) if self._measures else jnp.zeros((), jnp.float32)
+        for part in _ffi.batches(len(weights)):
+            names, size = own_names(weights[part]), len(weights[part])
+            job = Sharded(
+                _local_step,
+                (self._rule, tuple(membership[part])),
+                (*names * (len(written) + 1), (), (), ()),
+                names * len(written),
+            )
+            results = job(
+                *(x for kind in written for x in kind[part]), *gradients[part], lr, norm, count
+            )
+            for k, kind in enumerate(written):
+                kind[part] = results[k * size : (k + 1) * size]
+
+        counted = optax.safe_increment(count)
+        moved, *moments = map(structure.unflatten, written)
+        return moved, State(
+            jnp.where(jnp.isfinite(norm), counted, count) if self._skips else counted,
+            dict(zip(self._moments, moments, strict=True)),
+        )
+
+
+def _with_trace_times(state: State, factor: float) -> State:
+    """LARS's trace has the learning rate in it, and so must stretch with that."""
+    if "trace" not in getattr(state, "moments", ()):
+        return state
+    return state._replace(
+        moments={"trace": jax.tree.map(lambda x: x * factor, state.moments["trace"])}
+    )

@@ -1,0 +1,166 @@
+"""The optimizers. Their formulas and options are those of the classes in `optimcore`."""
+
+from typing import Any, Literal, Unpack
+
+from .._types import Number
+from ._optimizer import Optimizer, TorchOptions
+
+Pair = tuple[Number, Number]
+Adapt = Literal["always", "decayed", "never"]
+
+
+class Adam(Optimizer):
+    """`torch.optim.Adam`, with the options of `optimcore.Adam`."""
+
+    _rule = "Adam"
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Number = 1e-3,
+        betas: Pair = (0.9, 0.999),
+        eps: Number = 1e-8,
+        weight_decay: Number = 0.0,
+        amsgrad: bool = False,
+        *,
+        decoupled_weight_decay: bool = False,
+        **options: Unpack[TorchOptions],
+    ) -> None:
+        self._start(locals())
+
+    def _rule_of(self, groups: list[dict[str, Any]]) -> str:
+        decoupled = {bool(group["decoupled_weight_decay"]) for group in groups}
+        if len(decoupled) > 1:
+            raise ValueError("Adam: decoupled_weight_decay must be the same in all groups")
+        return "AdamW" if True in decoupled else "Adam"
+
+
+class AdamW(Optimizer):
+    """`torch.optim.AdamW`, with the options of `optimcore.AdamW`."""
+
+    _rule = "AdamW"
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Number = 1e-3,
+        betas: Pair = (0.9, 0.999),
+        eps: Number = 1e-8,
+        weight_decay: Number = 0.01,
+        amsgrad: bool = False,
+        **options: Unpack[TorchOptions],
+    ) -> None:
+        self._start(locals())
+
+
+class SGD(Optimizer):
+    """`torch.optim.SGD`, with the options of `optimcore.SGD`."""
+
+    _rule = "SGD"
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Number = 1e-3,
+        momentum: Number = 0.0,
+        dampening: Number = 0.0,
+        weight_decay: Number = 0.0,
+        nesterov: bool = False,
+        **options: Unpack[TorchOptions],
+    ) -> None:
+        self._start(locals())
+
+
+class LAMB(Optimizer):
+    """`optimcore.LAMB` as a torch optimizer."""
+
+    _rule = "LAMB"
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Number = 1e-3,
+        betas: Pair = (0.9, 0.999),
+        eps: Number = 1e-6,
+        weight_decay: Number = 0.01,
+        max_trust_ratio: Number | None = 10.0,
+        adapt: Adapt = "always",
+        use_adam: bool = True,
+        **options: Unpack[TorchOptions],
+    ) -> None:
+        self._start(locals())
+
+
+class LARS(Optimizer):
+    """`optimcore.LARS` as a torch optimizer."""
+
+    _rule = "LARS"
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Number = 0.1,
+        momentum: Number = 0.9,
+        weight_decay: Number = 1e-4,
+        trust_coefficient: Number = 1e-3,
+        eps: Number = 1e-8,
+        nesterov: bool = False,
+        adapt: Adapt = "always",
+        trust_clip: bool = False,
+        variant: Literal["timm", "optax"] = "timm",
+        **options: Unpack[TorchOptions],
+    ) -> None:
+        self._start(locals())
+
+
+class Lion(Optimizer):
+    """`optimcore.Lion` as a torch optimizer."""
+
+    _rule = "Lion"
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Number = 1e-4,
+        betas: Pair = (0.9, 0.99),
+        weight_decay: Number = 0.0,
+        **options: Unpack[TorchOptions],
+    ) -> None:
+        self._start(locals())
+
+
+class RMSprop(Optimizer):
+    """`torch.optim.RMSprop`, with the options of `optimcore.RMSprop`."""
+
+    _rule = "RMSprop"
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Number = 1e-2,
+        alpha: Number = 0.99,
+        eps: Number = 1e-8,
+        weight_decay: Number = 0.0,
+        momentum: Number = 0.0,
+        centered: bool = False,
+        **options: Unpack[TorchOptions],
+    ) -> None:
+        self._start(locals())
+
+
+class Adagrad(Optimizer):
+    """`torch.optim.Adagrad`, with the options of `optimcore.Adagrad`."""
+
+    _rule = "Adagrad"
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Number = 1e-2,
+        lr_decay: Number = 0.0,
+        weight_decay: Number = 0.0,
+        initial_accumulator_value: Number = 0.0,
+        eps: Number = 1e-10,
+        **options: Unpack[TorchOptions],
+    ) -> None:
+        self._start(locals())

@@ -1,0 +1,116 @@
+"""Tensors that lie on several devices or ranks."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .. import _core
+from .._types import Array
+
+
+def is_dtensor(tensor: Array) -> bool:
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def local(tensor: Array) -> Array:
+    return tensor._local_tensor if is_dtensor(tensor) else tensor
+
+
+def sharded_axes(tensor: Array) -> tuple[int, ...]:
+    """The axes of its mesh along which the ranks hold different parts."""
+    if not is_dtensor(tensor):
+        return ()
+    shape = tensor.device_mesh.shape
+    return tuple(
+        i for i, p in enumerate(tensor.placements) if shape[i] > 1 and not p.is_replicate()
+    )
+
+
+def wrap(part: Array, like: Array) -> Array:
+    """`part` as this rank's share of a tensor that is spread as `like` is."""
+    if not is_dtensor(like):
+        return part
+    from torch.distributed.tensor import DTensor
+
+    # The constructor, because `from_local` would move an offloaded part to the mesh's device.
+    meta = like._spec.tensor_meta._replace(dtype=part.dtype)
+    spec = type(like._spec)(like.device_mesh, like.placements, meta)
+    return DTensor(part, spec, requires_grad=False)
+
+
+def copy_into(target: Array, value: Array) -> None:
+    """Between tensors of one shape, however each is spread."""
+    if is_dtensor(target) and not is_dtensor(value):
+        from torch.distributed.tensor import distribute_tensor
+
+        value = distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None)
+    elif is_dtensor(target):
+        value = value.redistribute(target.device_mesh, target.placements)
+    elif is_dtensor(value):
+        value = value.full_tensor()
+    local(target).detach().copy_(local(value))
+
+
+def aligned_grad(param: Array) -> Array | None:
+    """Its gradient, spread as it is. Tensor parallelism leaves some as partial sums."""
+    grad = param.grad
+    if grad is None or not is_dtensor(param):
+        return grad
+    if not is_dtensor(grad):
+        raise TypeError("the gradient of a DTensor must be a DTensor")
+    if grad.placements == param.placements:
+        return grad
+    return grad.redistribute(param.device_mesh, param.placements)
+
+
+def reduce_hook(tensors: Sequence[Array | None]) -> Callable[[_core.Buffer, bool], None] | None:
+    """What combines the core's totals for these tensors over their shards, if any has shards."""
+    rows: dict[tuple[Any, tuple[int, ...]], list[int]] = defaultdict(list)
+    for row, tensor in enumerate(tensors):
+        if tensor is not None and (axes := sharded_axes(tensor)):
+            rows[tensor.device_mesh, axes].append(row)
+    if not rows:
+        return None
+
+    def reduce(buffer: _core.Buffer, by_maximum: bool) -> None:
+        totals = torch.from_dlpack(buffer)
+        if by_maximum:
+            totals = totals.view(torch.int64)  # As bits, NaN is the largest on every backend.
+        operation = torch.distributed.ReduceOp.MAX if by_maximum else torch.distributed.ReduceOp.SUM
+        for (mesh, axes), chosen in rows.items():
+            # Slices, because an index tensor would have to wait for its copy to the GPU.
+            parts = [totals[begin:end] for begin, end in _runs(chosen)]
+            joined = torch.cat(parts).to(mesh.device_type)
+            for axis in axes:
+                torch.distributed.all_reduce(joined, operation, mesh.get_group(axis))
+            torch._foreach_copy_(parts, joined.split([len(part) for part in parts]))
+
+    return reduce
+
+
+def _runs(rows: list[int]) -> list[tuple[int, int]]:
+    present = set(rows)
+    ends = (row + 1 for row in rows if row + 1 not in present)
+    return list(zip((row for row in rows if row - 1 not in present), ends, strict=True))
+
+
+def by_device(tensors: Sequence[Array | None]) -> dict[Any, list[Array | None]]:
+    """For each device, the list with None in place of what lies elsewhere."""
+    places = [None if tensor is None else local(tensor).device for tensor in tensors]
+    return {
+        device: [t if place == device else None for t, place in zip(tensors, places, strict=True)]
+        for device in places
+        if device is not None
+    }
+
+
+def total_norm(tensors: Sequence[Array | None], order: float = 2) -> Array:
+    """The norm over all devices and shards, on the first tensor's device."""
+    norms = []
+    for some in by_device(tensors).values():
+        present = [tensor for tensor in some if tensor is not None]
+        norms.append(_core.global_norm(present, order, reduce_hook(present)))
+    return _core.global_norm([norm.to(norms[0].device) for norm in norms], order, None)

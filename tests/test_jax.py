@@ -1,0 +1,243 @@
+"""optimcore.jax beside optax, on JAX's default device."""
+
+import inspect
+import tempfile
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optimcore as oc
+import optimcore.jax as oj
+from libraries import BF16, F32, F64, random_arrays
+from test_process import python
+
+SHAPES = {"w": (8, 12), "conv": {"k": (2, 3, 4, 8), "b": (8,)}, "s": ()}
+MASK = {"w": True, "conv": False, "s": True}
+OPTIMIZERS = [
+    ("adam", {"learning_rate": 0.01, "b1": 0.8, "eps": 1e-3}),
+    (
+        "adamw",
+        {"learning_rate": optax.linear_schedule(0.1, 0.01, 3), "weight_decay": 0.1, "mask": MASK},
+    ),
+    ("sgd", {"learning_rate": 0.1}),
+    ("sgd", {"learning_rate": 0.1, "momentum": 0.9, "nesterov": True}),
+    (
+        "lamb",
+        {
+            "learning_rate": 0.01,
+            "weight_decay": 0.1,
+            "mask": lambda p: jax.tree.map(lambda x: x.ndim > 1, p),
+        },
+    ),
+    (
+        "lars",
+        {
+            "learning_rate": optax.linear_schedule(2, 1, 3),
+            "weight_decay": 0.1,
+            "trust_ratio_mask": MASK,
+            "nesterov": True,
+        },
+    ),
+    ("lion", {"learning_rate": 0.01}),
+]
+CLIPS = ["clip", "clip_by_global_norm", "clip_by_block_rms", "adaptive_grad_clip"]
+optimizers = pytest.mark.parametrize(
+    ("name", "options"), OPTIMIZERS, ids=[n for n, _ in OPTIMIZERS]
+)
+
+
+def draw(seed, batch=(), dtype=F32):
+    shapes, structure = jax.tree.flatten(SHAPES, is_leaf=lambda x: isinstance(x, tuple))
+    return structure.unflatten(
+        map(jnp.asarray, random_arrays(seed, [batch + s for s in shapes], dtype))
+    )
+
+
+def assert_near(actual, expected, tolerance=2e-5, floor=None):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        b = np.asarray(b, F64)
+        np.testing.assert_allclose(
+            np.asarray(a, F64), b, tolerance, floor or tolerance * np.abs(b).max()
+        )
+
+
+def by_updates(tx):
+    def apply(grads, state, params):
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    return apply
+
+
+def train(tx, apply, params, many_grads):
+    return jax.lax.scan(
+        lambda c, g: (apply(g, c[1], c[0]), None), (params, tx.init(params)), many_grads
+    )[0][0]
+
+
+def pair(name, options):
+    peer = optax.chain(optax.clip_by_global_norm(10.0), getattr(optax, name)(**options))
+    return getattr(oj, name)(**options, max_grad_norm=10.0), peer
+
+
+@optimizers
+def test_both_forms_match_optax_under_scan_and_vmap(name, options):
+    ours, peer = pair(name, options)
+    inputs = draw(0, (2,)), draw(1, (2, 5))
+    expected = jax.jit(jax.vmap(lambda *x: train(peer, by_updates(peer), *x)))(*inputs)
+    for apply in (ours.apply, by_updates(ours)):
+        assert_near(jax.jit(jax.vmap(lambda *x, f=apply: train(ours, f, *x)))(*inputs), expected)
+
+
+@pytest.mark.parametrize("name", sorted({name for name, _ in OPTIMIZERS}))
+def test_optaxs_arguments_and_precise_updates(name):
+    ours, theirs = (inspect.signature(getattr(m, name)).parameters.values() for m in (oj, optax))
+    assert [(p.name, p.default) for p in ours][:-2] == [(p.name, p.default) for p in theirs]
+    with jax.enable_x64():
+        params, grads = draw(0, dtype=F64), draw(1, dtype=F64)
+        txs = [optax.chain(getattr(m, name)(1e-9), optax.scale(2.0)) for m in (oj, optax)]
+        assert_near(*(jax.jit(tx.update)(grads, tx.init(params), params)[0] for tx in txs), 1e-9)
+
+
+def test_donated_buffers_are_stepped_in_place_and_others_are_not():
+    tx, params = oj.adam(0.1), [jnp.full(100, float(i)) for i in range(130)]
+    grads, state = [jnp.ones(100)] * 130, tx.init(params)
+    eager, _ = tx.apply(grads, state, params)
+    assert not params[0].any()
+    addresses = [p.unsafe_buffer_pointer() for p in params]
+    step = jax.jit(tx.apply, donate_argnums=(1, 2)).lower(grads, state, params).compile()
+    params, state = jax.jit(lambda p, s, g: tx.apply(g, s, p), donate_argnums=(0, 1))(
+        params, state, grads
+    )
+    assert [p.unsafe_buffer_pointer() for p in params] == addresses
+    assert step.memory_analysis().alias_size_in_bytes >= 3 * 130 * 400
+    assert_near(params, eager)
+    assert_near(params, [jnp.full(100, i - 0.1, F32) for i in range(130)])
+
+
+def test_skipping_and_bfloat16():
+    tx, params = oj.adam(0.25, skip_nonfinite=True), jnp.ones(3, BF16)
+    state = tx.init(params)
+    for value in (np.nan, 1, np.inf):
+        params, state = jax.jit(tx.apply)(jnp.full(3, value, BF16), state, params)
+    assert (params.tolist(), int(state.count), state.moments["exp_avg"].dtype) == (
+        [0.75] * 3,
+        1,
+        F32,
+    )
+
+
+def test_orbax_saves_the_state():
+    checkpoints = pytest.importorskip("orbax.checkpoint")
+    tx = oj.lamb(0.1)
+    _, state = tx.apply(draw(1), tx.init(draw(0)), draw(0))
+    with tempfile.TemporaryDirectory() as folder, checkpoints.StandardCheckpointer() as saver:
+        saver.save(f"{folder}/state", state)
+        saver.wait_until_finished()
+        assert_near(saver.restore(f"{folder}/state", tx.init(draw(0))), state, 0)
+
+
+@pytest.mark.parametrize("name", CLIPS)
+def test_clipping_with_traced_limits_and_its_derivatives(name):
+    def run(module):
+        def clipped(limit, grads, params):
+            return getattr(module, name)(limit).update(grads, optax.EmptyState(), params)[0]
+
+        def loss(*inputs):
+            return sum(jnp.sin(x).sum() for x in jax.tree.leaves(clipped(*inputs)))
+
+        def both(limit):
+            return clipped(limit, draw(1), draw(0)), jax.grad(loss, (0, 1, 2))(
+                limit, draw(1), draw(0)
+            )
+
+        return jax.jit(jax.vmap(both))(jnp.array([0.3, 100.0]))
+
+    assert_near(run(oj), run(optax), floor=2e-5)
+
+
+def test_norms_and_per_example_clipping():
+    from optax.transforms._clipping import unitwise_norm
+
+    grads = draw(0, (6,))
+    assert_near(jax.jit(jax.vmap(oj.global_norm))(grads), jax.vmap(optax.tree.norm)(grads))
+    assert_near(oj.global_norm(grads, 1), optax.tree.norm(grads, 1))
+    assert_near(jax.tree.map(oj.unitwise_norm, grads), jax.tree.map(unitwise_norm, grads))
+    for name, *options in [
+        ("per_example_global_norm_clip",),
+        ("per_example_layer_norm_clip", False),
+    ]:
+        clips = [getattr(m, name) for m in (oj, optax)]
+        results = [
+            jax.jit(jax.vmap(lambda c, f=f, o=options: f(grads, c, *o)))(jnp.array([5.0, 17.0]))
+            for f in clips
+        ]
+        assert_near(*results)
+
+
+@pytest.mark.parametrize("channel_axis", [-1, 1])
+def test_group_norm_and_its_gradient(channel_axis):
+    x, dy, weight, bias = random_arrays(0, [(3, 2, 6, 5, 6)] * 2 + [6] * 2)
+    options = {"activation": "silu", "channel_axis": channel_axis}
+
+    def ours(x, dy):
+        y, pull = jax.vjp(
+            lambda *inputs: oj.group_norm(inputs[0], 2, *inputs[1:], **options), x, weight, bias
+        )
+        return y, *pull(dy)
+
+    results = jax.jit(jax.vmap(ours))(x, dy)
+    y, *statistics = oc.group_norm(x[2], 2, weight, bias, return_stats=True, **options)
+    expected = y, *oc.group_norm_backward(dy[2], x[2], 2, *statistics, weight, bias, **options)
+    assert_near(tuple(r[2] for r in results), expected)
+
+
+def apply_to(grads, **options):
+    tx = oj.adamw(0.1, **options)
+    return tx.apply(grads, tx.init(draw(0)), draw(0))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "text"),
+    [
+        (lambda _: apply_to({"w": jnp.ones((8, 12))}), ValueError, "grads must have the structure"),
+        (
+            lambda _: apply_to(draw(0) | {"w": jnp.ones(3)}),
+            ValueError,
+            r"grads\['w'\] must have shape",
+        ),
+        (lambda _: apply_to(draw(0) | {"s": 1}), TypeError, r"grads\['s'\] must be float64"),
+        (lambda _: apply_to(draw(0), mask={"x": True}), ValueError, "mask must be a prefix"),
+        (lambda _: oj.adam(0.1, eps_root=1e-8), ValueError, "eps_root is not supported"),
+        (lambda _: oj.adamw(0.1, nesterov=True), ValueError, "nesterov is not supported"),
+        (lambda _: oj.lion(0.1, mu_dtype=BF16), ValueError, "mu_dtype is not supported"),
+        (lambda _: oj.lamb(0.1, b1=1.5), ValueError, "betas must be"),
+        (lambda traced: oj.adam(0.1, b1=traced), TypeError, "b1 must be a plain number"),
+        (lambda _: oj.clip(-1), ValueError, "max_delta must be at least 0"),
+        (lambda _: oj.unitwise_norm(jnp.ones(3), 1), ValueError, "has no axis 1"),
+        (lambda _: oj.per_example_global_norm_clip(draw(0), 1), ValueError, "one batch size"),
+        (lambda _: oj.group_norm(jnp.ones((1, 5)), 2), ValueError, "divide the 5 channels"),
+    ],
+)
+def test_errors_come_while_tracing(call, error, text):
+    with pytest.raises(error, match=text):
+        jax.make_jaxpr(call)(0.5)
+
+
+def test_on_a_mesh_of_cpu_devices():
+    result = python(
+        "-m",
+        "pytest",
+        "-qx",
+        "-p",
+        "no:cacheprovider",
+        "tests/jax_mesh_cases.py",
+        JAX_PLATFORMS="cpu",
+        JAX_NUM_CPU_DEVICES="4",
+    )
+    assert result.returncode == 0, result.stdout[-5000:]

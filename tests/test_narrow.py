@@ -1,0 +1,313 @@
+"""Stochastic rounding, narrow state and the weight average."""
+
+import copy
+import tracemalloc
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import optimcore as oc
+from layouts import ODD_LENGTHS, guarded_view, shapes
+from libraries import (
+    BF16,
+    DTYPES,
+    F16,
+    F32,
+    F64,
+    assert_close,
+    assert_same_bits,
+    host,
+    random_arrays,
+    wide,
+)
+from reference import RULES, STATEFUL, config_id
+
+pytestmark = pytest.mark.every_isa
+narrow_states = pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])
+halves = pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+
+MOMENTS = {
+    "Adam": ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"],
+    "RMSprop": ["square_avg", "momentum_buffer", "grad_avg"],
+    "SGD": ["momentum_buffer"],
+    "Adagrad": ["sum"],
+}
+MOMENTS |= {
+    "AdamW": MOMENTS["Adam"],
+    "LAMB": MOMENTS["Adam"],
+    "Lion": MOMENTS["Adam"],
+    "LARS": MOMENTS["SGD"],
+}
+
+
+def is_square(name):
+    return "sq" in name or name == "sum"
+
+
+def moments_of(saved, rule, path="params"):
+    """Decodes each moment as the documentation says to. Also gives each element's block's top."""
+    found, tops = {}, {}
+    for k, name in enumerate(MOMENTS[rule]):
+        stored = saved.get(f"{path}.{name}")
+        if stored is None:
+            continue
+        tops[name] = 0
+        if stored.dtype != np.int8:
+            found[name] = (stored.view(BF16) if stored.dtype == np.int16 else stored).astype(F64)
+            continue
+        order = saved[f"{path}.block_axes"].tolist()
+        order += [axis for axis in range(stored.ndim) if axis not in order]
+        place = (
+            np.arange(stored.size)
+            .reshape(stored.transpose(order).shape)
+            .transpose(np.argsort(order))
+        )
+        top = saved[f"{path}.scales{k}"].astype(np.int32)[place // 32]
+        most = 255 if is_square(name) else 127
+        code = stored.view(np.uint8).astype(np.int32) & most
+        bits = np.where(code > 0, (code + np.maximum(top - most, 0)) << 20, 0).astype(np.int32)
+        found[name] = bits.view(F32).astype(F64) * np.where(is_square(name) | (stored >= 0), 1, -1)
+        tops[name] = np.asarray(top << 20, np.int32).view(F32).astype(F64)
+    return found, tops
+
+
+def check_steps(rule, options, storage, p, draw_grad):
+    """Each step must be the float64 one from the stored values, but for one rounding of each."""
+    if storage["state_dtype"] == "int8":
+        options = {k: v for k, v in options.items() if k != "centered"}
+    opt = getattr(oc, rule)(p, **options, **storage)
+    spacing = {F16: 2**-10, BF16: 2**-7}.get(host(p).dtype, 1e-5)
+    coarse = {"int8": 2**-3, "bfloat16": 2**-7, None: 1e-5}[storage["state_dtype"]]
+    for t in (1, 2, 3):
+        state, _ = moments_of(opt.state_dict(), rule)
+        grad = draw_grad(t)
+        expected = RULES[rule](wide(p), wide(grad), state, t, **options)
+        opt.step(grad)
+        assert_close(p, expected, spacing, floor=1e-6)
+        stored, tops = moments_of(opt.state_dict(), rule)
+        for name, value in stored.items():
+            slack = tops[name] * (2.0**-31 if is_square(name) else 2.0**-15)
+            slack += 1e-6 * np.max(np.abs(state[name]), initial=0)
+            assert np.all(np.abs(value - state[name]) <= coarse * np.abs(state[name]) + slack), name
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("state_dtype", [None, "bfloat16", "int8"])
+@pytest.mark.parametrize(("rule", "options"), STATEFUL, ids=config_id)
+def test_every_rule_is_one_rounding_from_float64(backend, rule, options, state_dtype, dtype):
+    storage = {"state_dtype": state_dtype, "weight_update": "stochastic"}
+    for size in (100, 1057):
+
+        def draw(seed, size=size):
+            return backend.array(random_arrays(seed, [size], dtype)[0])
+
+        check_steps(rule, options, storage, draw(0), draw)
+
+
+@narrow_states
+def test_every_length(backend, state_dtype):
+    for size in [0, *ODD_LENGTHS]:
+
+        def draw(seed, size=size):
+            return backend.array(random_arrays(seed, [size], BF16)[0])
+
+        check_steps(
+            "AdamW",
+            {"lr": 0.1},
+            {"state_dtype": state_dtype, "weight_update": "nearest"},
+            draw(0),
+            draw,
+        )
+
+
+@given(
+    data=st.data(),
+    shape=shapes,
+    dtype=st.sampled_from(DTYPES),
+    case=st.sampled_from(STATEFUL),
+    state_dtype=st.sampled_from(["bfloat16", "int8"]),
+)
+def test_any_layout(backend, data, shape, dtype, case, state_dtype):
+    p, g = (guarded_view(data, backend, shape, dtype, seed) for seed in (0, 1))
+    storage = {"state_dtype": state_dtype, "weight_update": "stochastic", "ema_decay": 0.5}
+    check_steps(*case, storage, p.view, lambda _: g.view)
+    p.check_surroundings()
+    g.check_untouched()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "start", "move"), [(BF16, 1, 1e-3), (F16, -1, 1e-4), (F16, 2**-20, -1e-8)], ids=str
+)
+def test_stochastic_weights_are_unbiased_and_independent(backend, dtype, start, move):
+    params = backend.arrays([np.full(2**16, start, dtype)] * 2)
+    oc.SGD(params, lr=1, weight_update="stochastic").step(
+        backend.arrays([np.full(2**16, move, F32)] * 2)
+    )
+    a, b = (start - wide(p) for p in params)
+    assert len(np.unique(a)) == 2
+    assert abs(a.mean() / move - 1) < 0.05
+    for other in (b, np.roll(a, 1), np.roll(a, 2), np.roll(a, 32)):
+        assert abs(np.corrcoef(a, other)[0, 1]) < 0.03
+
+
+def test_small_updates_accumulate_only_stochastically(backend):
+    drifting, stuck, g = (backend.array([1] * 1024, BF16) for _ in range(3))
+    opt = oc.Adam(
+        [oc.Group(drifting, weight_update="stochastic"), stuck], lr=1e-4, weight_update="nearest"
+    )
+    for _ in range(1000):
+        opt.step([g, g])
+    assert abs(wide(drifting).mean() - 0.9) < 0.003
+    assert np.all(wide(stuck) == 1)
+    assert not any("master" in key for key in opt.state_dict())
+
+
+@halves
+@pytest.mark.parametrize("weight_update", ["stochastic", "nearest"])
+def test_rounding_leaves_every_exact_value_alone(backend, dtype, weight_update):
+    every = np.arange(2**16).astype(np.uint16).view(dtype)
+    if dtype == BF16:
+        every[(every.view(np.uint16) & 0x7F80) == 0] = 0  # A step may flush float32's subnormals.
+    p = backend.array(every)
+    oc.SGD(p, lr=0, weight_update=weight_update).step(backend.array(np.zeros_like(every)))
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(wide(p), every.astype(F64))
+
+
+@pytest.mark.parametrize("state_dtype", ["float32", "bfloat16", "int8"])
+def test_second_moments_decay_beside_a_large_one(backend, state_dtype):
+    opt = oc.Adam(backend.array([1] * 2048, BF16), lr=1e-4, state_dtype=state_dtype)
+    for grad, mean in (([1] * 2048, 0.632), (([1] + [0] * 31) * 64, 0.232)):
+        grad = backend.array(grad, BF16)
+        for _ in range(1000):
+            opt.step(grad)
+        moments = moments_of(opt.state_dict(), "Adam")[0]["exp_avg_sq"].reshape(64, 32)
+        assert abs(moments[:, 1:].mean() - mean) < 0.01
+
+
+def test_int8_survives_an_outlier_a_zero_block_and_a_ragged_end(backend):
+    grad = np.array([1e3] + [1e-4] * 31 + [0] * 32 + [1e-4] * 7, F32)
+    p = backend.array(np.zeros_like(grad))
+    opt = oc.Adam(p, lr=1e-3, state_dtype="int8")
+    for step in range(200):
+        before = wide(p)
+        opt.step(backend.array(grad if step % 50 < 5 else np.minimum(grad, 1e-4)))
+        assert np.abs(wide(p) - before).max() < 3e-3
+        state, _ = moments_of(opt.state_dict(), "Adam")
+        assert np.all((state["exp_avg_sq"] > 0) | (state["exp_avg"] == 0))
+    assert not host(p)[32:64].any()
+
+
+@narrow_states
+def test_narrow_state_keeps_a_nan_and_does_not_spread_it(backend, state_dtype):
+    p = backend.array([1] * 40)
+    opt = oc.Adam(p, state_dtype=state_dtype)
+    for first in ([np.nan, np.inf], [1, 1]):
+        opt.step(backend.array(first + [1] * 38))
+    for values in (wide(p), *moments_of(opt.state_dict(), "Adam")[0].values()):
+        assert np.isfinite(values).tolist() == [False] * 2 + [True] * 38
+
+
+@narrow_states
+@pytest.mark.parametrize("rule", ["AdamW", "LAMB"])
+def test_replicas_agree_across_threads_and_resumes(backend, threads, rule, state_dtype):
+    def run(count, resume_at, seed=7):
+        threads(count)
+        params = backend.arrays(random_arrays(0, [100_003, (5, 7)], BF16))
+        options = {
+            "state_dtype": state_dtype,
+            "weight_update": "stochastic",
+            "seed": seed,
+            "ema_decay": 0.9,
+        }
+        opt = getattr(oc, rule)(params, **options)
+        for step in range(4):
+            if step == resume_at:
+                saved, opt = opt.state_dict(), getattr(oc, rule)(params, **options)
+                opt.load_state_dict(saved)
+            opt.step(backend.arrays(random_arrays(step + 1, [100_003, (5, 7)], BF16)))
+        return params + list(opt.state_dict().values())
+
+    first = run(1, None)
+    assert_same_bits(run(3, 2), first)
+    assert host(run(1, None, seed=8)[0]).tobytes() != host(first[0]).tobytes()
+
+
+@pytest.mark.parametrize("shape", [(6, 8, 3, 3), (4, 5, 7, 3)])
+def test_noise_follows_the_logical_index(backend, shape):
+    start, grad = random_arrays(0, [shape] * 2, BF16)
+    results = []
+    for arrange in (
+        np.ascontiguousarray,
+        np.asfortranarray,
+        lambda a: a.swapaxes(1, 3).copy().swapaxes(1, 3),
+    ):
+        p = backend.array(arrange(start))
+        opt = oc.Adam(p, state_dtype="bfloat16", weight_update="stochastic")
+        opt.step(backend.array(arrange(grad)))
+        results.append([p, *opt.state_dict().values()])
+        assert_same_bits(results[-1], results[0])
+
+
+def test_int8_state_is_refused_on_another_layout(backend):
+    (start,) = random_arrays(0, [(40, 40)])
+    saved = oc.Adam(backend.array(start), state_dtype="int8").state_dict()
+    with pytest.raises(ValueError, match="needs its own layout"):
+        oc.Adam(backend.array(start.T), state_dtype="int8").load_state_dict(saved)
+
+
+@pytest.mark.parametrize(("state_dtype", "most"), [(None, 14), ("bfloat16", 8), ("int8", 6.125)])
+def test_bytes_for_each_weight(state_dtype, most):
+    tracemalloc.start()
+    p, g = np.zeros((2, 2**22), BF16)
+    oc.AdamW(
+        p, state_dtype=state_dtype, weight_update="stochastic" if state_dtype else "master"
+    ).step(g)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert most <= peak / p.size < most + 0.02
+
+
+def test_the_average(xp):
+    params = {"a": xp.array([1, 2], BF16), "b": xp.array([4], F64), "c": xp.array([0])}
+    tree = params | {"c": oc.Group(params["c"], ema_decay=None)}
+    opt = oc.SGD(tree, lr=1, ema_decay=0.75, skip_nonfinite=True)
+    average = opt.ema
+    assert isinstance(average["a"], xp.type)
+    assert average["c"] is None
+    for value in (1, np.nan):
+        opt.step({"a": xp.array([value, 2**-10]), "b": None, "c": xp.array([1])})
+    assert_same_bits(
+        [average["a"], average["b"]], [np.array([0.75, 2 - 2**-12], F32), np.array([4.0])]
+    )
+    assert_same_bits(copy.deepcopy(opt).ema["a"], average["a"])
+    opt.reset()
+    assert host(average["a"]).tolist() == [0, 2]
+    assert oc.SGD(params).ema is None
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "error"),
+    [
+        ("state_dtype", "int4", ValueError),
+        ("weight_update", None, TypeError),
+        ("ema_decay", 1.5, ValueError),
+        ("seed", -1, ValueError),
+        ("seed", 0.5, TypeError),
+        ("state_type", "int8", TypeError),
+    ],
+)
+def test_bad_options(name, value, error):
+    with pytest.raises(error, match=name):
+        oc.Adam(np.zeros(1), **{name: value})
+
+
+def test_options_that_need_other_state_cannot_be_set():
+    opt = oc.Adam(np.zeros(1))
+    for name, value in [("state_dtype", "int8"), ("weight_update", "nearest"), ("ema_decay", 0.9)]:
+        with pytest.raises(ValueError, match="state"):
+            setattr(opt, name, value)
+    with pytest.raises(ValueError, match="too coarse"):
+        oc.RMSprop(np.zeros(1), centered=True, state_dtype="int8")
