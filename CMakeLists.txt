@@ -3,6 +3,7 @@ project(optimcore VERSION 0.1.0 LANGUAGES CXX)
 
 set(OPTIMCORE_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO when nvcc is found")
 option(OPTIMCORE_PYTHON "Build the Python extension" OFF)
+option(OPTIMCORE_BUNDLE_OPENMP "Install a copy of libgomp with the Python extension" OFF)
 option(OPTIMCORE_TESTS "Build the C++ tests" OFF)
 option(OPTIMCORE_WERROR "Treat compiler warnings as errors" OFF)
 

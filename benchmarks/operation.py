@@ -112,7 +112,8 @@ class Row:
 
 
 def is_installed(contender: str) -> bool:
-    return importlib.util.find_spec(contender.partition("-")[0]) is not None
+    package = "optax" if "jax" in contender.partition(".")[2] else contender.partition("-")[0]
+    return importlib.util.find_spec(package) is not None
 
 
 def to_jax(tensors: list[Tensor]) -> list[Any]:

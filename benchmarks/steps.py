@@ -43,16 +43,40 @@ def with_torch(make: Any, data: Data, clip: bool = False, compiled: bool = False
 
 
 def with_optax(make: Callable[[Any], Any], data: Data, clip: bool = False) -> Contender:
-    import jax
     import optax
 
     transform = make(optax)
     if clip:
         transform = optax.chain(optax.clip_by_global_norm(LIMIT), transform)
+    return with_jax(transform, data)
+
+
+def ours_in_jax(name: str, data: Data, by_updates: bool, **options: Any) -> Contender:
+    import optimcore.jax
+
+    return with_jax(getattr(optimcore.jax, name)(LR, **options), data, by_updates)
+
+
+def jax_forms(name: str, clip: bool) -> dict[str, Callable[[Data], Contender]]:
+    make = partial(
+        ours_in_jax, name, eps=EPS, weight_decay=DECAY, max_grad_norm=LIMIT if clip else None
+    )
+    return {
+        "optimcore.jax": partial(make, by_updates=False),
+        "optimcore.jax-update": partial(make, by_updates=True),
+    }
+
+
+def with_jax(transform: Any, data: Data, by_updates: bool = True) -> Contender:
+    import jax
+    import optax
+
     params, grads = to_jax(data.params()), to_jax(data.grads())
     state = jax.jit(transform.init)(params)
 
-    def update(params: Any, state: Any, grads: Any) -> tuple[list[Any], Any]:
+    def update(params: Any, state: Any, grads: Any) -> Any:
+        if not by_updates:
+            return transform.apply(grads, state, params)
         updates, state = transform.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
@@ -95,6 +119,7 @@ def adamw(bytes_moved: int, clip: bool = False, own: Any = (), **details: Any) -
             "optax": partial(
                 with_optax, lambda o: o.adamw(LR, eps=EPS, weight_decay=DECAY), clip=clip
             ),
+            **({} if details or own else jax_forms("adamw", clip)),
         },
         **details,
     )
@@ -126,6 +151,7 @@ def lamb(bytes_moved: int, clip: bool = False) -> Operation:
             "optax": partial(
                 with_optax, lambda o: o.lamb(LR, eps=EPS, weight_decay=DECAY), clip=clip
             ),
+            **jax_forms("lamb", clip),
         },
     )
 

@@ -11,6 +11,9 @@ target_compile_options(optimcore_private INTERFACE
 
 file(GLOB sources CONFIGURE_DEPENDS ops/*.cpp cpu/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/cpu/leaves[^/]*$")
+if(OPTIMCORE_PYTHON)
+  set(BUILD_SHARED_LIBS OFF)
+endif()
 add_library(optimcore ${sources})
 add_library(optimcore::optimcore ALIAS optimcore)
 target_compile_features(optimcore PUBLIC cxx_std_20)
@@ -38,9 +41,24 @@ endif()
 if(OPTIMCORE_WITH_CUDA)
   file(GLOB kernels CONFIGURE_DEPENDS cuda/*.cu)
   target_sources(optimcore PRIVATE ${kernels})
-  set_target_properties(optimcore PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static)
+  set_target_properties(optimcore PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY None
+                                             CUDA_RESOLVE_DEVICE_SYMBOLS OFF LINKER_LANGUAGE CXX)
   target_link_libraries(optimcore PRIVATE CUDA::cudart_static)
   # float32 division and square root are good to 2 ulp, and have no slow path for tiny values.
   target_compile_options(optimcore PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--fmad=false;--prec-div=false;--prec-sqrt=false;-Xfatbin=-compress-all>")
+endif()
+
+if(NOT SKBUILD)
+  include(GNUInstallDirs)
+  include(CMakePackageConfigHelpers)
+  set(package ${CMAKE_INSTALL_LIBDIR}/cmake/optimcore)
+  get_target_property(library_type optimcore TYPE)
+  configure_file(optimcoreConfig.cmake.in optimcoreConfig.cmake @ONLY)
+  write_basic_package_version_file(optimcoreConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+  install(TARGETS optimcore EXPORT optimcoreTargets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+  install(DIRECTORY include/ TYPE INCLUDE)
+  install(EXPORT optimcoreTargets NAMESPACE optimcore:: DESTINATION ${package})
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/optimcoreConfig.cmake
+                ${CMAKE_CURRENT_BINARY_DIR}/optimcoreConfigVersion.cmake DESTINATION ${package})
 endif()

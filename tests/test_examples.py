@@ -5,7 +5,9 @@ import pytest
 from test_process import python
 
 
-@pytest.mark.parametrize("command", ["private_digits.py"])
+@pytest.mark.parametrize(
+    "command", ["private_digits.py", "jax_digits.py", "finetune.py --from-config"]
+)
 def test_an_example(command):
     result = python(*f"examples/{command}".split())
     assert result.returncode == 0, result.stdout + result.stderr

@@ -20,3 +20,13 @@ set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 7)
 # Our CUDA runtime must not be confused with the ones that other libraries bring.
 target_link_options(_core PRIVATE "$<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>")
 install(TARGETS _core DESTINATION optimcore)
+
+if(OPTIMCORE_BUNDLE_OPENMP)
+  # Under its plain name, so that a process has one copy, and one pool of threads, whoever loads it.
+  execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libgomp.so.1
+                  OUTPUT_VARIABLE runtime OUTPUT_STRIP_TRAILING_WHITESPACE)
+  file(REAL_PATH ${runtime} runtime)
+  install(FILES ${runtime} DESTINATION optimcore/lib RENAME libgomp.so.1)
+  install(FILES ${PROJECT_SOURCE_DIR}/third_party/README.md DESTINATION optimcore/lib)
+  set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN/lib)
+endif()

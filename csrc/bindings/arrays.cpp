@@ -88,16 +88,19 @@ py::object call_with(py::handle function, py::handle argument) {
 const ArrayKind& kind_of(py::handle object) {
   // Never destroyed, because it holds Python objects. The types in it are kept alive too.
   static auto& kinds = *new std::unordered_map<PyTypeObject*, ArrayKind>;
-  static std::pair<PyTypeObject* const, ArrayKind>* last = nullptr;
+  // Two, because parameters and their gradients take turns.
+  static std::array<std::pair<PyTypeObject*, const ArrayKind*>, 2> recent;
   PyTypeObject* type = Py_TYPE(object.ptr());
-  if (last != nullptr && last->first == type) return last->second;
+  for (const auto& [known, kind] : recent) {
+    if (known == type) return *kind;
+  }
   auto found = kinds.find(type);
   if (found == kinds.end()) {
     ArrayKind kind = classify(py::type::handle_of(object).inc_ref());
     found = kinds.emplace(type, std::move(kind)).first;
   }
-  last = &*found;
-  return last->second;
+  recent = {{{type, &found->second}, recent[0]}};
+  return found->second;
 }
 
 void refuse(py::error_already_set& error, const Checker& check, Name name) {

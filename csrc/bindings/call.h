@@ -45,6 +45,8 @@ class Call {
   py::handle hold(py::handle object) {
     return held_.emplace_back(py::reinterpret_borrow<py::object>(object));
   }
+  /// Makes room for this many arrays.
+  void expect(std::size_t arrays) { held_.reserve(arrays); }
   /// For a call that only checks that it could write.
   void forget_writes() { torch_ = nullptr; }
   /// Refuses to go on if part of a tensor that was read is on another rank.

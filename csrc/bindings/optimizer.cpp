@@ -6,7 +6,6 @@
 #include "bindings/state.h"
 #include "bindings/values.h"
 #include "ops/backend.h"
-#include "ops/overlap.h"
 
 namespace optimcore::bindings {
 namespace {
@@ -22,17 +21,13 @@ class Engine {
               const py::list& groups) {
     Call call(rule_->name(), paths_in(tree.get()));
     const Leaves& leaves = tree->leaves();
-    if (leaves.empty()) call.check().fail({"params"}, "must hold at least one array");
     const std::size_t first = params_.size();
     std::vector<Parameter> params = params_;
     params.resize(leaves.size());
-    detail::Footprint footprint(call.check(), leaves.size());
     for (std::size_t i = 0; i < leaves.size(); ++i) {
       call.read(leaves[i], Use::write, {"params", i}, params[i].value);
-      call.check().floating({"params", i}, params[i].value);
-      footprint.write({"params", i}, params[i].value);
     }
-    footprint.check_disjoint();
+    detail::check_weights(call.check(), params);
     check_device(call);
     call.forget_writes();
 

@@ -1,87 +1,40 @@
 #include "bindings/state.h"
 
 #include "ops/backend.h"
-#include "ops/state.h"
-#include "optimcore/batches.h"
 
 namespace optimcore::bindings {
-namespace {
 
-/// A GPU cache line, and two of a CPU's.
-constexpr std::size_t kAlignment = 128;
-
-std::size_t bytes_of(const Tensor& tensor) { return tensor.size() * size_of(tensor.dtype); }
-
-/// Zeroes `blocks`, and makes each average a copy of its weight.
-void restart(Call& call, std::span<const Result> blocks, std::span<const Parameter> params) {
-  std::vector<Tensor> weights;
-  std::vector<Tensor> averages;
-  for (const Parameter& param : params) {
-    if (!param.ema) continue;
-    weights.push_back(param.value);
-    averages.push_back(*param.ema);
-  }
-  call.run([&](const Context& context) {
-    const detail::Backend backend(call.device(), context);
-    for (const Result& block : blocks) backend.fill_zero(block.tensor.data, bytes_of(block.tensor));
-    for (const Tensor& average : averages) backend.fill_zero(average.data, bytes_of(average));
-    if (!averages.empty()) accumulate_grads(weights, averages, 1, context);
-  });
-}
-
-}  // namespace
+using detail::bytes_of;
 
 void State::extend(Call& call, std::span<Parameter> params, std::span<const StateSpec> specs,
                    std::size_t first) {
-  // Entries lie in the order in which a step checks them, which keeps its overlap check cheap.
-  const Tensor count = detail::layout_of(DType::int64, {}, call.device());
-  std::vector<Entry> added;
-  std::vector<std::optional<Tensor>*> homes;
   std::vector<Result> averages(params.size());
-  const auto add = [&](Entry entry, std::optional<Tensor>* home) {
-    added.push_back(std::move(entry));
-    homes.push_back(home);
-  };
-  if (entries_.empty()) add({Name::kWhole, "step_count", count}, nullptr);
   for (std::size_t i = 0; i < params.size(); ++i) {
-    add({first + i, "step", count}, nullptr);
-    detail::each_slot(specs[i], params[i],
-                      [&](const auto& slot, auto& home, detail::SlotKind kind) {
-                        if (!slot) return;
-                        const Tensor layout = detail::slot_layout(params[i].value, *slot, kind);
-                        if (kind != detail::SlotKind::average)
-                          return add({first + i, slot->name, layout}, &home);
-                        home = (averages[i] = call.empty(layout)).tensor;
-                      });
+    if (!specs[i].ema) continue;
+    averages[i] =
+        call.empty(detail::slot_layout(params[i].value, *specs[i].ema, detail::SlotKind::average));
+    params[i].ema = averages[i].tensor;
   }
+  Result block;
+  std::vector<Entry> added = detail::place_state(params, specs, [&](std::size_t bytes) {
+    block = call.empty(DType::int64, {static_cast<std::int64_t>(bytes / 8)});
+    return block.tensor.data;
+  });
+  call.run(
+      [&](const Context& context) { detail::restart_state({&block.tensor, 1}, params, context); });
 
-  std::size_t size = kAlignment;
-  for (const Entry& entry : added) size += detail::round_up(bytes_of(entry.tensor), kAlignment);
-  const Result block = call.empty(DType::int64, {static_cast<std::int64_t>(size / 8)});
-  restart(call, {&block, 1}, params);
-
-  char* next = static_cast<char*>(block.tensor.data);
-  next += -reinterpret_cast<std::uintptr_t>(next) % kAlignment;
-  for (std::size_t e = 0; e < added.size(); ++e) {
-    Tensor& tensor = added[e].tensor;
-    tensor.data = next;
-    next += detail::round_up(bytes_of(tensor), kAlignment);
-    if (homes[e] != nullptr) {
-      *homes[e] = tensor;
-    } else if (added[e].param != Name::kWhole) {
-      params[added[e].param - first].step = static_cast<std::int64_t*>(tensor.data);
-    }
+  if (entries_.empty()) entries_.push_back(added[0]);
+  for (Entry& entry : std::span(added).subspan(1)) {
+    entry.param += first;
+    entries_.push_back(std::move(entry));
   }
-  for (std::size_t i = 0; i < params.size(); ++i) {
-    if (params[i].ema) added.push_back({first + i, specs[i].ema->name, *params[i].ema});
-  }
-  blocks_.push_back(block);
+  owners_.push_back(block.array);
+  blocks_.push_back(block.tensor);
   averages_.insert(averages_.end(), averages.begin(), averages.end());
-  entries_.insert(entries_.end(), added.begin(), added.end());
 }
 
 void State::clear(Call& call, std::span<const Parameter> params) const {
-  restart(call, blocks_, params);
+  call.run([&](const Context& context) { detail::restart_state(blocks_, params, context); });
 }
 
 Leaves State::averages(const Call& call) const {

@@ -5,18 +5,13 @@
 #include <vector>
 
 #include "bindings/call.h"
-#include "optimcore/step.h"
+#include "ops/state.h"
 
 namespace optimcore::bindings {
 
 class State {
  public:
-  /// One tensor of state, dense in some axis order.
-  struct Entry {
-    std::size_t param;  ///< `Name::kWhole` for the optimizer's own count.
-    const char* name;
-    Tensor tensor;
-  };
+  using Entry = detail::StateEntry;
 
   /// Gives zeroed state to `params`, which are the optimizer's from position `first` on.
   void extend(Call& call, std::span<Parameter> params, std::span<const StateSpec> specs,
@@ -35,7 +30,8 @@ class State {
   void transfer(Call& call, const py::list& copies, bool to_host) const;
 
  private:
-  std::vector<Result> blocks_;
+  std::vector<py::object> owners_;
+  std::vector<Tensor> blocks_;
   std::vector<Result> averages_;  ///< Arrays of their own, as users see them.
   std::vector<Entry> entries_;
 };

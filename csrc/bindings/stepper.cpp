@@ -112,6 +112,7 @@ class Stepper {
   bool list_parameters(Call& call, const py::list& groups, const py::object& grads) {
     static const py::handle kParams = interned("params");
     static const py::handle kGrad = interned("grad");
+    call.expect(6 * owners_.size());
     owners_.clear();
     for (std::size_t g = 0; g < groups.size(); ++g) {
       for (const py::handle owner : py::list(groups[g][kParams])) {
@@ -144,6 +145,8 @@ class Stepper {
     for (std::size_t g = 0; g < groups; ++g) needs[g] = rule_->needs(g);
     const Tensor nothing = detail::layout_of(DType::float32, {0}, call.device());
     StateFinder finder(state);
+    StateSpec spec;
+    std::pair specified(groups, DType::float32);
     Tensor count;
     bool ready = true;
     for (std::size_t i = 0; i < params_.size() && ready; ++i) {
@@ -154,9 +157,8 @@ class Stepper {
       }
       const py::handle own = finder.find(owners_[i]);
       if (!own || !PyDict_Check(own.ptr())) return false;
-      call.hold(own);
       const auto read = [&](Slot slot, Tensor& out) {
-        const py::handle found = PyDict_GetItem(own.ptr(), key(slot).ptr());
+        const py::handle found = PyDict_GetItemWithError(own.ptr(), key(slot).ptr());
         if (found && kind_of(found).is_torch) {
           call.read(local(call, found), Use::measure, {"params", i, slot.name}, out);
           if (out.dtype == slot.dtype && out.device == call.device()) return;
@@ -166,15 +168,18 @@ class Stepper {
         ready = false;
       };
       read({"step", DType::int64}, count);
-      if (ready) call.check().like({"params", i, "step"}, count, {}, DType::int64);
+      if (ready && count.shape.size() != 0) call.check().shape({"params", i, "step"}, count, {});
       param.step = static_cast<std::int64_t*>(count.data);
-      detail::each_slot(needs[param.group].for_weight(param.value.dtype), param,
-                        [&](const auto& slot, auto& place, SlotKind kind) {
-                          if (!slot) return place.reset();
-                          read(*slot, place ? *place : place.emplace());
-                          if (ready && kind == SlotKind::scales)
-                            trim_scales(*place, detail::slot_layout(param.value, *slot, kind));
-                        });
+      if (const std::pair now(param.group, param.value.dtype); now != specified) {
+        specified = now;
+        spec = needs[param.group].for_weight(param.value.dtype);
+      }
+      detail::each_slot(spec, param, [&](const auto& slot, auto& place, SlotKind kind) {
+        if (!slot) return place.reset();
+        read(*slot, place ? *place : place.emplace());
+        if (ready && kind == SlotKind::scales)
+          trim_scales(*place, detail::slot_layout(param.value, *slot, kind));
+      });
     }
     return ready;
   }
@@ -194,15 +199,15 @@ class Stepper {
       if (known.name == slot.name && known.coded == coded) return known.text;
     }
     return keys_
-        .emplace_back(
-            Key{slot.name, coded, py::str(std::string(slot.name) + (coded ? "_int8" : ""))})
+        .emplace_back(Key{slot.name, coded,
+                          interned((std::string(slot.name) + (coded ? "_int8" : "")).c_str())})
         .text;
   }
 
   struct Key {
     const char* name;
     bool coded;
-    py::str text;
+    py::handle text;
   };
 
   std::unique_ptr<RuleBinding> rule_;

@@ -29,8 +29,9 @@ struct Route {
 };
 
 /// One thread's lanes: `kDepth` accesses of `kWidth` elements. Those that do not exist read as
-/// zeros. Width 1 serves any layout.
-template <class Row, int N, int kAccessWidth, int kAccesses>
+/// zeros. Width 1 serves any layout. `kStreamed` has a bit for each operand that need not be
+/// cached.
+template <class Row, int N, int kAccessWidth, int kAccesses, unsigned kStreamed = 0>
 struct Access {
   static constexpr int kWidth = kAccessWidth;
   static constexpr int kDepth = kAccesses;
@@ -44,7 +45,10 @@ struct Access {
   Route route;
 
   OPTIMCORE_KERNEL DType dtype(int k) const { return Row::dtype(k, item.dtype[k]); }
-  OPTIMCORE_KERNEL bool has(int k) const { return item.data[k] != nullptr; }
+  OPTIMCORE_KERNEL bool has(int k) const {
+    if constexpr (requires { Row::has(k, true); }) return Row::has(k, item.data[k] != nullptr);
+    return item.data[k] != nullptr;
+  }
 
   OPTIMCORE_KERNEL V read(int k) const { return get<Real, Real>(k); }
   OPTIMCORE_KERNEL V read_half(int k) const { return from_half(read_bits(k)); }
@@ -54,7 +58,7 @@ struct Access {
     } else {
       // Unpacking only after the last load lets all the loads be in flight together.
       Vector<std::uint32_t, kWidth / 2> pairs[kDepth] = {};
-      each_access<std::uint16_t>(k, [&](int d, void* address) { fetch(pairs[d], address); });
+      each_access<std::uint16_t>(k, [&](int d, void* address) { fetch(k, pairs[d], address); });
       return each_lane<kLanes>([&](int i) {
         const std::uint32_t pair = pairs[i / kWidth].v[i % kWidth / 2];
         return i % 2 == 0 ? pair & 0xFFFFU : pair >> 16;
@@ -180,7 +184,7 @@ struct Access {
           const auto pair = round(x.v[d * kWidth + i], x.v[d * kWidth + i + 1]);
           part.v[i / 2] = reinterpret_cast<const std::uint32_t&>(pair);
         }
-        *static_cast<decltype(part)*>(address) = part;
+        send(k, part, address);
       }
     });
   }
@@ -197,9 +201,28 @@ struct Access {
     }
   }
 
+  static constexpr bool streams(int k) { return (kStreamed >> k & 1U) != 0 && kWidth > 1; }
   template <class T>
-  static OPTIMCORE_KERNEL void fetch(T& to, const void* address) {
+  using Words = std::conditional_t<sizeof(T) == 8, uint2, uint4>;
+
+  template <class T>
+  static OPTIMCORE_KERNEL void fetch(int k, T& to, const void* address) {
+    if constexpr (kStreamed != 0 && sizeof(T) == sizeof(Words<T>)) {
+      if (streams(k)) {
+        to = __builtin_bit_cast(T, __ldcs(static_cast<const Words<T>*>(address)));
+        return;
+      }
+    }
     to = *static_cast<const T*>(address);
+  }
+
+  template <class T>
+  static OPTIMCORE_KERNEL void send(int k, const T& from, void* address) {
+    if constexpr (kStreamed != 0 && sizeof(T) == sizeof(Words<T>)) {
+      if (streams(k))
+        return __stcs(static_cast<Words<T>*>(address), __builtin_bit_cast(Words<T>, from));
+    }
+    *static_cast<T*>(address) = from;
   }
 
   template <class Stored, class Use>
@@ -220,7 +243,7 @@ struct Access {
   template <class Stored, class Held>
   OPTIMCORE_KERNEL Lanes<Held, kLanes> get(int k) const {
     Vector<Stored, kWidth> parts[kDepth] = {};
-    each_access<Stored>(k, [&](int d, void* address) { fetch(parts[d], address); });
+    each_access<Stored>(k, [&](int d, void* address) { fetch(k, parts[d], address); });
     return each_lane<kLanes>([&](int i) -> Held { return parts[i / kWidth].v[i % kWidth]; });
   }
 
@@ -230,7 +253,7 @@ struct Access {
       Vector<Stored, kWidth> part;
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) part.v[i] = static_cast<Stored>(x.v[d * kWidth + i]);
-      *static_cast<Vector<Stored, kWidth>*>(address) = part;
+      send(k, part, address);
     });
   }
 };
@@ -239,16 +262,19 @@ struct Access {
 /// the elements to come make whole vectors.
 template <class K, int N, class Use>
 OPTIMCORE_KERNEL void with_access(const Item<N>& listed, bool vectors, Use&& use) {
-  if (listed.dense && vectors) {
-    // A local copy, so that the compiler knows that stores do not change the pointers.
+  // With local copies the compiler knows that stores do not change the pointers.
+  if constexpr (requires { typename K::OnlyRow; }) {
+    use(Item<N>(listed), std::type_identity<Access<typename K::OnlyRow, N, K::kWidth, 1>>{});
+  } else if (listed.dense && vectors) {
     const Item<N> item = listed;
     with_row<K::kRows>(item, [&]<class Row>(Row) {
       constexpr int kWidth = 16 / sizeof(typename Row::Real);
-      use(item, std::type_identity<Access<Row, N, kWidth, K::kDepth>>{});
+      use(item, std::type_identity<Access<Row, N, kWidth, K::kDepth, K::kStreamed>>{});
     });
   } else {
     with_general_row(listed, [&]<class Row>(Row) {
-      constexpr int kAccesses = K::kRows == Rows::few ? 1 : 16 / sizeof(typename Row::Real);
+      constexpr int kBytes = K::kDepth > 1 ? 16 : 8;
+      constexpr int kAccesses = K::kRows == Rows::few ? 1 : kBytes / sizeof(typename Row::Real);
       use(listed, std::type_identity<Access<Row, N, 1, kAccesses>>{});
     });
   }

@@ -36,7 +36,7 @@ OPTIMCORE_KERNEL void sum_channels(const GroupNormBackward& pass, int block, Two
 
 /// The first `summing` blocks of a second visit add up channels, beside the work on the tiles.
 template <class Direction, class Row, int kWidth, bool kChannelsLast, int kTry = 0>
-__global__ void __launch_bounds__(kThreads, kWidth == kVector ? kResidentBlocks - (kTry == 2) : 2)
+__global__ void __launch_bounds__(kThreads, kWidth == kVector ? kResidentBlocks : 2)
     visit_tiles(const __grid_constant__ Direction pass, const Visit visit, const unsigned summing) {
   __shared__ TileMemory<typename Row::Real> shared;
   if constexpr (Direction::kBackward) {

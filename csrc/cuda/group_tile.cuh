@@ -54,11 +54,16 @@ class TileVisitor {
     const bool has_channel = c < t_.channels;
     const int group = (t_.first_channel + c) / tiling_.per_group;
     TwoSums total{};
-    await_earlier_launch();
+    // A second visit starts only once the first has seen the work before it finish.
+    ChannelTerms<T> affine{};
+    if (visit.measures) await_earlier_launch();
+    if (has_channel) pass_.read_affine(affine, t_.first_channel + c);
+    if (!visit.measures) await_earlier_launch();
     allow_next_launch();
     if (has_channel) {
       ChannelTerms<T> terms = pass_.template begin<T>(t_, group, visit);
-      pass_.read_affine(terms, t_.first_channel + c);
+      terms.weight = affine.weight;
+      terms.bias = affine.bias;
       if (!visit.measures) total = pass_.total_of(t_.sample, group);
       shared_.terms[c] = terms;
     }
@@ -88,15 +93,22 @@ class TileVisitor {
     if (has_channel)
       pass_.conclude(t_, group, total, shared_.terms[c].mean, c == peers.begin)(shared_.terms[c]);
     __syncthreads();
-    for_strands([&](const Strand& strand) {
-      along<kDepth>(strand, terms_of(strand),
-                    [&](const auto& at, const auto& terms) { pass_.write(at, terms); });
+    // What was read last is the likeliest to be in the cache, and is not needed again.
+    for_strands<true>([&](Strand strand) {
+      Route& route = strand.route;
+      route.first += (accesses_in(route) - 1) * route.stride;
+      route.stride = -route.stride;
+      along<kDepth, kTry == 0   ? ~0U
+                    : kTry == 1 ? 0U
+                                : 5U>(
+          strand, terms_of(strand),
+          [&](const auto& at, const auto& terms) { pass_.write(at, terms); });
     });
   }
 
  private:
   // Enough accesses for 32 to 64 bytes in flight from each thread.
-  static constexpr int kDepth = (Direction::kBackward && Row::kBytes > 2) || kTry == 1 ? 2 : 4;
+  static constexpr int kDepth = Direction::kBackward && (Row::kBytes > 2 || kChannelsLast) ? 2 : 4;
   static constexpr int kMeasuringDepth = !Direction::kBackward && Row::kBytes == 2 ? 8 : kDepth;
 
   struct Strand {
@@ -110,13 +122,18 @@ class TileVisitor {
   using Totals = Lanes<Real, kOwn>;
   using Terms = ChannelTerms<Totals<T>>;
 
-  template <int kAccesses>
+  static OPTIMCORE_KERNEL int accesses_in(const Route& route) {
+    return route.position < route.end ? (route.end - route.position - 1U) / route.gap + 1 : 0;
+  }
+
+  template <int kAccesses, unsigned kStreamed = 0>
   OPTIMCORE_KERNEL auto access(const Route& route) const {
-    return Access<Row, kGroupNormOperands, kWidth, kAccesses>{pass_.item, pass_.walks, route};
+    return Access<Row, kGroupNormOperands, kWidth, kAccesses, kStreamed>{pass_.item, pass_.walks,
+                                                                         route};
   }
 
   /// All threads call `use` equally often, some with a route that has ended.
-  template <class Use>
+  template <bool kReversed = false, class Use>
   OPTIMCORE_KERNEL void for_strands(Use use) const {
     const int phases = tiling_.phases;
     const int thread = threadIdx.x;
@@ -135,8 +152,9 @@ class TileVisitor {
       const int gap = (phases << shift) * kWidth;
 #pragma unroll 1
       for (int first = 0; first < t_.channels * phases; first += kThreads >> shift) {
-        const int number = first + (thread >> shift);
-        const bool exists = number < t_.channels * phases;
+        const int turn = first + (thread >> shift);
+        const bool exists = turn < t_.channels * phases;
+        const int number = kReversed ? t_.channels * phases - 1 - turn : turn;
         const int channel = exists ? number >> (__ffs(phases) - 1) : 0;
         const int phase = number - channel * phases;
         const int position = ((phase << shift) + member) * kWidth;
@@ -150,7 +168,7 @@ class TileVisitor {
   }
 
   /// Calls `use(access, terms for its lanes)` all along a strand.
-  template <int kAccesses, class Use>
+  template <int kAccesses, unsigned kStreamed = 0, class Use>
   OPTIMCORE_KERNEL void along(const Strand& strand, const Terms& terms, Use use) const {
     Route route = strand.route;
     const auto take = [&]<class At>(const At& at) {
@@ -164,12 +182,12 @@ class TileVisitor {
       // These accesses all exist, and the compiler can see it.
 #pragma unroll 1
       while (route.position + (kAccesses - 1) * route.gap < route.end) {
-        take(access<kAccesses>({route.first, route.stride, 0, 0, 1}));
+        take(access<kAccesses, kStreamed>({route.first, route.stride, 0, 0, 1}));
       }
     }
 #pragma unroll 1
     while (route.position < route.end)
-      take(access<kWidth == 1 ? kAccesses : (kAccesses + 1) / 2>(route));
+      take(access<kWidth == 1 ? kAccesses : (kAccesses + 1) / 2, kStreamed>(route));
   }
 
   OPTIMCORE_KERNEL Terms terms_of(const Strand& strand) const {
@@ -197,13 +215,17 @@ class TileVisitor {
 
   OPTIMCORE_KERNEL std::array<Totals<double>, 2> sums_of(const Strand& strand) const {
     Terms terms = terms_of(strand);
-    // Going forward a thread measures from its own first value. An outlier as the group's pivot
+    // Going forward a thread measures from its own first values. An outlier as the group's pivot
     // would cost every thread its precision; that pivot is brought in afterwards, in double.
     const Route& route = strand.route;
-    const bool moves = route.position < route.end;
-    if (!Direction::kBackward && moves) {
+    if (!Direction::kBackward && route.position < route.end) {
       const auto first = load(access<1>(route), kInput);
       terms.mean = each_lane<kOwn>([&](int i) { return first.v[i]; });
+      if constexpr (kOwn < kWidth) {
+        static_assert(kWidth == 4);
+        const auto quarter = first * T(0.25);
+        terms.mean = (quarter.v[0] + quarter.v[1]) + (quarter.v[2] + quarter.v[3]);
+      }
     }
     const auto quick = add_up<T, kMeasuringDepth>(strand, terms);
     std::array<Totals<double>, 2> sums = {widened(quick[0]), widened(quick[1])};
@@ -212,9 +234,9 @@ class TileVisitor {
       if (sizeof(T) == sizeof(float) && (any(quick[1] > T(3e38)) || pass_.eps < 1e-25)) {
         sums = add_up<double, 1>(strand, terms);
       }
-      const unsigned accesses = moves ? (route.end - route.position - 1U) / route.gap + 1 : 0;
       const auto offset = widened(terms.mean) - widened(terms_of(strand).mean);
-      const auto moved = multiply_add(offset, Totals<double>(accesses * (kWidth / kOwn)), sums[0]);
+      const auto moved =
+          multiply_add(offset, Totals<double>(accesses_in(route) * (kWidth / kOwn)), sums[0]);
       sums = {moved, multiply_add(offset, sums[0] + moved, sums[1])};
     }
     return sums;

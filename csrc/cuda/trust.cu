@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 
   // Memory would be idle during the wait.
   const Chunk chunk = chunk_in(step.pass, item, blockIdx.x);
-  if (fits) {
+  if (fits && (rendezvous.mode == 1 || (rendezvous.mode == 2 && !last))) {
     for (const int operand : {kWeight, kAdvancesFirst<Rule> ? kMaster : kMoment}) {
       prefetch(step.pass.items[item], operand, chunk.begin, chunk.count);
     }

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "kernels/rows.h"
+
 namespace optimcore::detail::cuda {
 
 inline constexpr int kThreads = 256;
@@ -13,11 +15,11 @@ inline constexpr int kVector = 4;
 /// Blocks that must fit one multiprocessor, which caps registers. Rare rows may spill for it.
 inline constexpr int kResidentBlocks = 4;
 
-/// Small blocks that run in order keep memory traffic in a narrow window, which DRAM likes. One
-/// that asks for all its data ahead needs longer to make use of that.
+/// Small blocks that run in order keep memory traffic in a narrow window, which DRAM likes. Narrow
+/// state has so few bytes that its blocks take more elements.
 template <class K>
 inline constexpr std::uint32_t kMapChunk = kThreads * kVector *
-                                           (K::kPrefetched == ~0U ? 8
+                                           (K::kRows == Rows::few ? 8
                                             : K::kDepth > 2       ? K::kDepth
                                                                   : 2);
 

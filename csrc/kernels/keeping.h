@@ -1,4 +1,4 @@
-// The two ways in which a step keeps weights and moments. Each is made for one access, and has
+// The ways in which a step keeps weights and moments. Each is made for one access, and has
 // `weight()`, `moment<kSquare>(k)` and their setters. `set_weight` returns what the weight now is.
 #pragma once
 
@@ -99,6 +99,42 @@ struct Narrow {
     } else {
       return Keeper<At>{at, *this, {key, at.positions(logical)}};
     }
+  }
+};
+
+/// CUDA: narrow keeping in its usual form, fixed at compile time, which makes it nearly twice as
+/// fast. Weights and gradients are bfloat16 and row-major, and there is no master.
+template <DType kState>
+struct Lean : Narrow {
+  static constexpr int kWidth = 8;
+
+  template <class Rule>
+  struct Row : detail::Row<DType::bfloat16> {
+    static constexpr int kMoments = Rule::kMoments > 1 && Rule::is_square(1) ? 2 : 1;
+
+    static constexpr DType dtype(int operand, DType /*stored*/) {
+      return operand >= kMoment ? kState : DType::bfloat16;
+    }
+    static constexpr bool has(int operand, bool stored) {
+      return operand == kAverage ? stored : operand != kMaster && operand < kMoment + kMoments;
+    }
+  };
+
+  template <class Rule>
+  static bool suits(const Item<kStepOperands>& item, bool row_major) {
+    bool suits = row_major && item.dense && item.count % kWidth == 0;
+    for (int k = 0; k < kStepOperands; ++k) {
+      const bool present = item.data[k] != nullptr;
+      suits = suits && Row<Rule>::has(k, present) == present &&
+              reinterpret_cast<std::uintptr_t>(item.data[k]) % 16 == 0 &&
+              (!present || k == kAverage || Row<Rule>::dtype(k, {}) == item.dtype[k]);
+    }
+    return suits;
+  }
+
+  template <class At>
+  OPTIMCORE_KERNEL Keeper<At> on(const At& at) const {
+    return {at, *this, {key, at.positions(nullptr)}};
   }
 };
 

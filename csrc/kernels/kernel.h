@@ -24,6 +24,8 @@ struct Kernel {
   static constexpr int kDepth = 4;
   /// CUDA: a bit for each operand that is loaded after others, and so is asked for ahead.
   static constexpr unsigned kPrefetched = 0;
+  /// CUDA: a bit for each operand that should leave the cache first, to make room for others.
+  static constexpr unsigned kStreamed = 0;
   static constexpr Rows kRows = Rows::all;
   /// CPU: whether subnormal numbers may count as zero, which keeps them from being slow.
   static constexpr bool kFlushSubnormals = false;

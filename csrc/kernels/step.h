@@ -123,7 +123,7 @@ struct StepKernel : Kernel {
   template <class T>
   OPTIMCORE_KERNEL Constants<T> constants(std::uint32_t item) const {
     Constants<T> c{orders[item].constants.template as<T>(), {}};
-    if constexpr (!Keeping::kIsPlain) c.keeping = narrow[item];
+    if constexpr (!Keeping::kIsPlain) c.keeping = {narrow[item]};
     return c;
   }
 };
@@ -140,6 +140,14 @@ struct Apply : StepKernel<Rule, Keeping> {
     store_moments<Rule>(kept, moments);
     move_weight(kept, p, c.average_share);
   }
+};
+
+/// It has one row of its own, and is given only items that suit that.
+template <class Rule, DType kState>
+struct ApplyLean : Apply<Rule, Lean<kState>> {
+  using OnlyRow = typename Lean<kState>::template Row<Rule>;
+  static constexpr int kWidth = Lean<kState>::kWidth;
+  static constexpr unsigned kPrefetched = 1U << kAverage;
 };
 
 }  // namespace optimcore::detail

@@ -20,6 +20,7 @@ struct Advance : StepKernel<Rule, Keeping> {
   using Reducer = Squares;
   static constexpr int kSums = 2;
   static constexpr unsigned kPrefetched = 0;
+  static constexpr unsigned kStreamed = ~(1U << kWeight | 1U << kMaster);
   static constexpr int kDepth = kAdvancesFirst<Rule> ? 1 : 2;
 
   template <class At, class Constants, class Accumulators, class... Tile>

@@ -19,7 +19,7 @@ enum class Order : std::uint8_t { forwards, backwards };
 
 class Executor : public Backend {
   struct Everything {
-    bool operator()(const auto& /*item*/) const { return true; }
+    bool operator()(std::size_t /*item*/) const { return true; }
   };
 
  public:
@@ -143,7 +143,7 @@ class Executor : public Backend {
     pass.chunk_size = chunk_size;
     plan(pass, list, [&](std::size_t i) -> std::int64_t {
       const Item<N>& item = list.items[i];
-      return !chosen(item) ? 0 : item.count > chunk_size ? parts(item.count, chunk_size) : 1;
+      return !chosen(i) ? 0 : item.count > chunk_size ? parts(item.count, chunk_size) : 1;
     });
   }
 

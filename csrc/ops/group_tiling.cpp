@@ -54,7 +54,7 @@ void tile_for_cuda(GroupTiling& t, const Item<kGroupNormOperands>& item) {
   const int width = t.vectors ? cuda::kVector : 1;
   // A small input is spread over one wave of blocks on a large GPU.
   const int64_t elements =
-      std::clamp<int64_t>(item.count / tune("OC_WAVE", 528), 4096, tune("OC_TILE", 65536));
+      std::clamp<int64_t>(item.count / tune("OC_WAVE", 512), 4096, tune("OC_TILE", 65536));
   const int64_t whole = std::max<int64_t>(elements * tune("OC_WHOLE", 13) / 10, 12288);
 
   if (t.channels_last) {

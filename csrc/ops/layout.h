@@ -15,6 +15,8 @@ constexpr std::int64_t parts(std::int64_t count, std::int64_t size) {
   return (count + size - 1) / size;
 }
 
+inline std::size_t bytes_of(const Tensor& tensor) { return tensor.size() * size_of(tensor.dtype); }
+
 /// Whether it is C-contiguous, which nearly all tensors are and which is quick to see.
 inline bool is_row_major(const Tensor& tensor) {
   const std::int64_t* shape = tensor.shape.begin();

@@ -1,6 +1,10 @@
-// Which state a parameter needs, and how each piece is laid out.
+// Which state a parameter needs, and how it is laid out and started.
 #pragma once
 
+#include <functional>
+#include <span>
+
+#include "ops/check.h"
 #include "ops/layout.h"
 #include "rules/rule.h"
 
@@ -38,5 +42,24 @@ void each_slot(const StateSpec& spec, P& param, Use use) {
 
 /// The best view for a slot, without memory yet.
 Tensor slot_layout(const Tensor& weight, Slot slot, SlotKind kind);
+
+/// Refuses weights that no step could take.
+void check_weights(Checker& check, std::span<const Parameter> params);
+
+/// One tensor of state, dense in some axis order.
+struct StateEntry {
+  std::size_t param;  ///< `Name::kWhole` for the count of the optimizer's own steps.
+  const char* name;
+  Tensor tensor;
+};
+
+/// Fills all empty slots and counts of `params` from one block, which `allocate(bytes)` supplies.
+/// Returns a count for the optimizer, and then all the state of `params`.
+std::vector<StateEntry> place_state(std::span<Parameter> params, std::span<const StateSpec> specs,
+                                    const std::function<void*(std::size_t)>& allocate);
+
+/// Zeroes such `blocks`, and makes each average a copy of its weight.
+void restart_state(std::span<const Tensor> blocks, std::span<const Parameter> params,
+                   const Context& context);
 
 }  // namespace optimcore::detail

@@ -81,12 +81,12 @@ void detail::step_part(Part part, std::span<const Parameter> params,
     executor.decide(decision, squares.per_item, params.size());
     update.run(executor, decision, part);
   };
-  if (plan.narrow_members.empty()) return run(Update<Rule, Plain>(executor, plan.work, decision));
+  if (plan.narrow_members.empty()) return run(Update<Rule, Plain>(executor, plan, decision));
   decision.seed = options.seed;
   executor.stage(decision.narrow_members, plan.narrow_members);
   executor.stage(decision.walks, plan.work.walks);
   executor.reserve(decision.narrow, params.size());
-  run(Update<Rule, Narrow>(executor, plan.work, decision));
+  run(Update<Rule, Narrow>(executor, plan, decision));
 }
 
 #define OPTIMCORE_INSTANTIATE(Rule)                                                      \

@@ -5,31 +5,61 @@
 #include "cuda/trust.h"
 #include "ops/executor.h"
 #include "ops/step.h"
+#include "ops/step_plan.h"
 
 namespace optimcore::detail {
 
 template <class Rule, class Keeping>
 class Update {
  public:
-  Update(Executor& executor, const Worklist<kStepOperands>& work, DecideStep<Rule>& /*decision*/) {
-    executor.plan_map<Apply<Rule, Keeping>>(pass_, work);
+  Update(Executor& executor, const StepPlan& plan, DecideStep<Rule>& /*decision*/) {
+    std::vector<bool> taken(Keeping::kIsPlain ? 0 : plan.work.items.size());
+    if (!Keeping::kIsPlain && executor.is_cuda()) {
+      plan_lean<DType::bfloat16>(executor, plan, lean_[0], taken);
+      plan_lean<DType::int8>(executor, plan, lean_[1], taken);
+    }
+    executor.plan_map<Apply<Rule, Keeping>>(
+        pass_, plan.work, [&](std::size_t i) { return Keeping::kIsPlain || !taken[i]; });
   }
 
   void run(Executor& executor, const DecideStep<Rule>& decision, Part /*part*/) {
+    run_lean<DType::bfloat16>(executor, decision, lean_[0]);
+    run_lean<DType::int8>(executor, decision, lean_[1]);
     executor.map(Apply<Rule, Keeping>{{{}, decision.orders, decision.narrow}}, pass_,
                  Order::backwards);
   }
 
  private:
+  template <DType kState>
+  static void plan_lean(Executor& executor, const StepPlan& plan, Pass<kStepOperands>& pass,
+                        std::vector<bool>& taken) {
+    executor.plan_map<ApplyLean<Rule, kState>>(pass, plan.work, [&](std::size_t i) {
+      const bool suits = Lean<kState>::template suits<Rule>(plan.work.items[i],
+                                                            plan.narrow_members[i].logical == 0);
+      if (suits) taken[i] = true;
+      return suits;
+    });
+  }
+
+  template <DType kState>
+  static void run_lean(Executor& executor, const DecideStep<Rule>& decision,
+                       const Pass<kStepOperands>& pass) {
+    if (pass.chunk_count == 0) return;
+    const ApplyLean<Rule, kState> kernel{{{{}, decision.orders, decision.narrow}}};
+    executor.on_cuda([&](auto stream) { cuda::map(kernel, pass, true, stream); });
+  }
+
   Pass<kStepOperands> pass_{};
+  std::array<Pass<kStepOperands>, 2> lean_{};
 };
 
 template <TrustRule Rule, class Keeping>
 class Update<Rule, Keeping> {
  public:
-  Update(Executor& executor, const Worklist<kStepOperands>& work, DecideStep<Rule>& decision)
+  Update(Executor& executor, const StepPlan& plan, DecideStep<Rule>& decision)
       // Under a hook no ratio is known until it has seen all the sums.
       : whole_passes_(executor.has_reduce_hook() || (executor.is_cuda() && !Keeping::kIsPlain)) {
+    const auto& work = plan.work;
     executor.plan_reduce<Advance<Rule, Keeping>>(step_.pass, step_.sums, work, cuda::kTile);
     executor.reserve(step_.settle.ratios, work.items.size());
     if (whole_passes_) {
@@ -45,6 +75,7 @@ class Update<Rule, Keeping> {
     step_.advance.orders = step_.finish.orders = decision.orders;
     step_.advance.narrow = step_.finish.narrow = decision.narrow;
     step_.finish.ratios = step_.settle.ratios;
+    rendezvous_.mode = std::getenv("OC_MODE") ? std::atoi(std::getenv("OC_MODE")) : 0;  // TRY
     rendezvous_.counters = decision.counters;
     if (whole_passes_) {
       if (part == Part::second) {
@@ -68,9 +99,8 @@ class Update<Rule, Keeping> {
     const std::int64_t capacity = rendezvous_.capacity = cuda::on_chip_capacity<Rule>();
     executor.reserve(decision.counters, 1 + work.items.size());
     executor.reserve(rendezvous_.deferred, step_.pass.chunk_count);
-    executor.plan_map<Finish<Rule, Keeping>>(second_, work, [&](const Item<kStepOperands>& item) {
-      return !cuda::fits_on_chip(item, capacity);
-    });
+    executor.plan_map<Finish<Rule, Keeping>>(
+        second_, work, [&](std::size_t i) { return !cuda::fits_on_chip(work.items[i], capacity); });
   }
 
   bool whole_passes_;

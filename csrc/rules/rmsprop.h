@@ -56,7 +56,8 @@ struct RMSprop {
     V variance = square = c.average.of_square(square, g);
     if (c.centered) {
       mean = c.average.of(mean, g);
-      variance = maximum(square - mean * mean, V(0));
+      variance = square - mean * mean;
+      variance = select(variance < T(0), V(0), variance);
     }
     buffer = c.momentum * buffer + g / (sqrt(variance) + c.eps);
     p = p - c.lr * buffer;

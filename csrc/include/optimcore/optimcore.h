@@ -7,6 +7,7 @@
 #include "optimcore/errors.h"
 #include "optimcore/group_norm.h"
 #include "optimcore/norms.h"
+#include "optimcore/optimizer.h"
 #include "optimcore/optimizers.h"
 #include "optimcore/runtime.h"
 #include "optimcore/step.h"

@@ -1,0 +1,64 @@
+#include "harness.h"
+
+using namespace test;
+
+TEST(an_owning_optimizer_steps_resets_and_moves) {
+  const Array<float> a{1, 2}, b{5}, grad{1, -1}, one{1};
+  const std::vector weights = {a.view(), b.view()};
+  const std::vector<std::size_t> membership = {0, 1};
+  oc::SGD made(weights, {{.lr = 1, .momentum = 0.5}, {.lr = 2, .storage = {.ema_decay = 0.5}}},
+               membership);
+  made.step(std::vector{grad.view(), oc::Tensor{}});
+  oc::SGD moved = std::move(made);
+  moved.step(std::vector{grad.view(), one.view()});
+  CHECK(near(a, {-1.5, 4.5}) && near(b, {3}));
+  copy(one.data(), moved.parameters()[1].ema->data, sizeof(float));
+  CHECK(near(one, {4}));
+
+  moved.reset();
+  moved.step(std::vector{grad.view(), oc::Tensor{}});
+  std::int64_t count = 0;
+  copy(&count, moved.step_count(), sizeof count);
+  CHECK(near(a, {-2.5, 5.5}) && count == 1);
+
+  moved.options(1).momentum = 0.9;
+  CHECK(throws<oc::ValueError>("momentum_buffer is needed",
+                               [&] { moved.step(std::vector{grad.view(), one.view()}); }));
+  CHECK(throws<oc::ValueError>("grads must have 2 entries", [&] { moved.step({}); }));
+  CHECK(throws<oc::ValueError>("must not share memory",
+                               [&] { oc::Adam(std::vector{a.view(), a.view()}); }));
+}
+
+TEST(a_failed_allocation_changes_nothing) {
+  const Array<float> weight{30, 40}, grad{1, 1};
+  bool fails = false;
+  oc::Context context;
+  context.allocate = [&](std::size_t bytes, oc::Device) {
+    return fails ? nullptr : allocate(bytes);
+  };
+  oc::LAMB optimizer(std::vector{weight.view()},
+                     {.lr = 0.01, .weight_decay = 0, .adapt = oc::Adapt::decayed}, context);
+  fails = true;
+  CHECK(throws<std::bad_alloc>("", [&] { optimizer.step(std::vector{grad.view()}); }));
+  CHECK(near(weight, {30, 40}));
+  fails = false;
+  optimizer.step(std::vector{grad.view()});
+  CHECK(near(weight, {29.99, 39.99}));
+}
+
+TEST(bfloat16_weights_with_narrow_state_at_ragged_lengths) {
+  for (const auto state : {oc::StateDType::bfloat16, oc::StateDType::int8}) {
+    for (const std::int64_t size : {8, 40, 8456, 8457}) {
+      const Array<std::uint16_t> weight{std::vector<std::uint16_t>(size, 0x3F80)},
+          grad(weight.values());  // Ones.
+      const auto view = [&](const auto& array) {
+        return std::vector{oc::view(array.data(), oc::DType::bfloat16, {size}, device())};
+      };
+      oc::AdamW optimizer(
+          view(weight),
+          {.lr = 0.5, .weight_decay = 0, .storage = {oc::WeightUpdate::nearest, state}});
+      optimizer.step(view(grad));
+      CHECK(weight.values() == std::vector<std::uint16_t>(size, 0x3F00));  // Halves.
+    }
+  }
+}
