@@ -5,6 +5,7 @@ set(OPTIMCORE_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO w
 option(OPTIMCORE_PYTHON "Build the Python extension" OFF)
 option(OPTIMCORE_BUNDLE_OPENMP "Install a copy of libgomp with the Python extension" OFF)
 option(OPTIMCORE_TESTS "Build the C++ tests" OFF)
+option(OPTIMCORE_SANITIZE "Check addresses and undefined behaviour" OFF)
 option(OPTIMCORE_WERROR "Treat compiler warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -19,6 +20,11 @@ include(third_party/cuda.cmake)
 if(OPTIMCORE_WITH_CUDA)
   enable_language(CUDA)
   find_package(CUDAToolkit REQUIRED)
+endif()
+
+if(OPTIMCORE_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
 endif()
 
 add_subdirectory(csrc)

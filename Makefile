@@ -5,9 +5,12 @@ VENV := .venv
 BUILD := build/dev
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 PIP := $(VENV)/bin/python -m pip install --quiet
-CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+CXX_FILES = $(shell find csrc tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+CMAKE := $(VENV)/bin/cmake
+CONFIGURE := $(CMAKE) -G Ninja --log-level=WARNING
 
-.PHONY: demo test lint format install clean
+.PHONY: demo test lint format install clean wheel
+.PHONY: check-example check-sanitizers check-packages check-portability
 .PRECIOUS: $(VENV)/has-%
 
 demo: $(VENV)/has-demo install
@@ -15,7 +18,7 @@ demo: $(VENV)/has-demo install
 
 test: $(VENV)/has-test install
 	$(VENV)/bin/ctest --test-dir $(BUILD) --output-on-failure
-	$(VENV)/bin/python -m pytest -q
+	OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest -q -n 2
 
 lint: $(VENV)/has-lint install
 	$(VENV)/bin/ruff check .
@@ -33,6 +36,30 @@ install: $(VENV)/has-demo
 	@echo "Building optimcore; the first time takes a few minutes."
 	$(PIP) --no-build-isolation -Cbuild-dir=$(BUILD) -Ccmake.define.OPTIMCORE_TESTS=ON \
 		-Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON .
+
+# Builds the C++ example against an installed tree, and runs it.
+check-example: install
+	$(CMAKE) --install $(BUILD) --component cpp --prefix build/installed
+	$(CONFIGURE) -S examples/cpp -B build/example -DCMAKE_PREFIX_PATH=$(abspath build/installed)
+	$(CMAKE) --build build/example
+	build/example/train
+
+# The C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer.
+check-sanitizers: $(VENV)/has-build
+	$(CONFIGURE) -S . -B build/sanitized -DOPTIMCORE_CUDA=OFF -DOPTIMCORE_TESTS=ON \
+		-DOPTIMCORE_SANITIZE=ON -DCMAKE_BUILD_TYPE=None
+	$(CMAKE) --build build/sanitized
+	build/sanitized/tests/cpp/optimcore_tests cpu
+
+# The rest take too long for CI. Each script says what it needs.
+wheel: $(VENV)/has-release
+	.ci/wheel $(PYTHON)
+
+check-packages: $(VENV)/has-release
+	.ci/check-packages
+
+check-portability: $(VENV)/has-build
+	.ci/check-portability
 
 clean:
 	rm -rf $(VENV) build dist

@@ -7,10 +7,8 @@ from torch import nn
 
 from .operation import Tensor
 
-Module: Any = nn.Module
 
-
-class Block(Module):  # type: ignore[misc]
+class Block(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.norms = nn.ModuleList([nn.LayerNorm(width), nn.LayerNorm(width)])
@@ -24,7 +22,7 @@ class Block(Module):  # type: ignore[misc]
         return x + self.down(nn.functional.gelu(self.up(self.norms[1](x))))
 
 
-class Transformer(Module):  # type: ignore[misc]
+class Transformer(nn.Module):
     """GPT-2's architecture. The defaults are its small size."""
 
     def __init__(
@@ -41,7 +39,7 @@ class Transformer(Module):  # type: ignore[misc]
         return nn.functional.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
 
 
-class Adapted(Module):  # type: ignore[misc]
+class Adapted(nn.Module):
     """A frozen linear layer with a LoRA adapter of rank 8."""
 
     def __init__(self, frozen: Any) -> None:
@@ -70,7 +68,7 @@ def _convolve(inputs: int, outputs: int) -> Any:
     )
 
 
-class UNet(Module):  # type: ignore[misc]
+class UNet(nn.Module):
     """Three levels of two layers down and two up. It learns to reproduce its input."""
 
     def __init__(self) -> None:

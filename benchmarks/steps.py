@@ -106,7 +106,7 @@ def adam_direction(p: Tensor, g: Tensor) -> Tensor:
 def adamw(bytes_moved: int, clip: bool = False, own: Any = (), **details: Any) -> Operation:
     options: dict[str, Any] = {"lr": LR, "eps": EPS, "weight_decay": DECAY}
     peer = partial(torch.optim.AdamW, **options)
-    mine = options | dict(own) | {"max_grad_norm": LIMIT if clip else None}
+    mine: dict[str, Any] = options | dict(own) | {"max_grad_norm": LIMIT if clip else None}
     return Operation(
         bytes_moved,
         partial(first_step, lambda p, g: LR * adam_direction(p, g), clip=clip),

@@ -19,6 +19,7 @@ endif()
 set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 7)
 # Our CUDA runtime must not be confused with the ones that other libraries bring.
 target_link_options(_core PRIVATE "$<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>")
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME python)
 install(TARGETS _core DESTINATION optimcore)
 
 if(OPTIMCORE_BUNDLE_OPENMP)

@@ -262,11 +262,12 @@ struct Access {
 /// the elements to come make whole vectors.
 template <class K, int N, class Use>
 OPTIMCORE_KERNEL void with_access(const Item<N>& listed, bool vectors, Use&& use) {
-  // With local copies the compiler knows that stores do not change the pointers.
+  // With a local copy the compiler knows that stores do not change the pointers. A step has too
+  // many to keep in registers, and reads them from the cache again.
   if constexpr (requires { typename K::OnlyRow; }) {
     use(Item<N>(listed), std::type_identity<Access<typename K::OnlyRow, N, K::kWidth, 1>>{});
   } else if (listed.dense && vectors) {
-    const Item<N> item = listed;
+    const std::conditional_t<(N > kPair), const Item<N>&, Item<N>> item = listed;
     with_row<K::kRows>(item, [&]<class Row>(Row) {
       constexpr int kWidth = 16 / sizeof(typename Row::Real);
       use(item, std::type_identity<Access<Row, N, kWidth, K::kDepth, K::kStreamed>>{});

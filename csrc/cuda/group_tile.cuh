@@ -154,8 +154,8 @@ class TileVisitor {
       for (int first = 0; first < t_.channels * phases; first += kThreads >> shift) {
         const int turn = first + (thread >> shift);
         const bool exists = turn < t_.channels * phases;
-        const int number = kReversed ? t_.channels * phases - 1 - turn : turn;
-        const int channel = exists ? number >> (__ffs(phases) - 1) : 0;
+        const int number = !exists ? 0 : kReversed ? t_.channels * phases - 1 - turn : turn;
+        const int channel = number >> (__ffs(phases) - 1);
         const int phase = number - channel * phases;
         const int position = ((phase << shift) + member) * kWidth;
         const std::int64_t start = t_.origin + channel * tiling_.positions + position;

@@ -40,13 +40,6 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   float* tile = reinterpret_cast<float*>(shared);
   const bool last = reduce_chunk(step.advance, step.pass, step.sums, item, blockIdx.x, tile);
 
-  // Memory would be idle during the wait.
-  const Chunk chunk = chunk_in(step.pass, item, blockIdx.x);
-  if (fits && (rendezvous.mode == 1 || (rendezvous.mode == 2 && !last))) {
-    for (const int operand : {kWeight, kAdvancesFirst<Rule> ? kMaster : kMoment}) {
-      prefetch(step.pass.items[item], operand, chunk.begin, chunk.count);
-    }
-  }
   bool ready = false;
   if (threadIdx.x == 0 && last) {
     step.settle(0, item);
@@ -59,7 +52,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   }
   if (!fits || __syncthreads_or(ready) == 0) return;
   const Finish<Rule, Plain, true> finish{{{}, step.finish.orders}, step.finish.ratios};
-  sweep(finish, step.pass, chunk, tile);
+  sweep(finish, step.pass, chunk_in(step.pass, item, blockIdx.x), tile);
 }
 
 template <class Rule>

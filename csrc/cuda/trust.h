@@ -16,8 +16,8 @@ namespace optimcore::detail::cuda {
 struct Rendezvous {
   std::uint32_t* counters;  ///< How many chunks are deferred, then a signal for each item. Zeroed.
   std::uint32_t* deferred;  ///< Room for every chunk.
-  int mode;                 // TRY
-  std::int64_t capacity;    ///< The elements of the largest tensor that may wait on chip.
+
+  std::int64_t capacity;  ///< The elements of the largest tensor that may wait on chip.
 };
 
 /// Of the current device.

@@ -75,7 +75,6 @@ class Update<Rule, Keeping> {
     step_.advance.orders = step_.finish.orders = decision.orders;
     step_.advance.narrow = step_.finish.narrow = decision.narrow;
     step_.finish.ratios = step_.settle.ratios;
-    rendezvous_.mode = std::getenv("OC_MODE") ? std::atoi(std::getenv("OC_MODE")) : 0;  // TRY
     rendezvous_.counters = decision.counters;
     if (whole_passes_) {
       if (part == Part::second) {

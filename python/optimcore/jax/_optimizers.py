@@ -14,7 +14,7 @@ from ._step import Stepper, Transformation
 
 #: optax's options that the core lacks. Only their defaults, all false, are accepted.
 _LACKING = ("eps_root", "mu_dtype", "accumulator_dtype")
-_MASKED = {
+_MASKED: dict[str, dict[str, Any]] = {
     "mask": {"weight_decay": 0},
     "weight_decay_mask": {"weight_decay": 0},
     "trust_ratio_mask": {"adapt": "never"},

@@ -27,7 +27,7 @@ class State(NamedTuple):
     moments: dict[str, Tree]
 
 
-class Transformation(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
+class Transformation(optax.GradientTransformationExtraArgs):
     #: `apply(grads, state, params) -> (params, state)`, in place where they are donated.
     apply: Callable[[Tree, State, Tree], tuple[Tree, State]]
 

@@ -30,7 +30,7 @@ def _each_device(grads: list[Array], together: bool) -> list[list[Array | None]]
     )
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@torch.compiler.disable
 def clip_grad_norm_(
     parameters: Parameters,
     max_norm: Number,
@@ -61,7 +61,7 @@ def clip_grad_norm_(
     return norm
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@torch.compiler.disable
 def clip_grad_value_(
     parameters: Parameters, clip_value: Number, foreach: bool | None = None
 ) -> None:
@@ -71,7 +71,7 @@ def clip_grad_value_(
         _core.clip(some, clip_value, True)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@torch.compiler.disable
 def adaptive_clip_grad_(
     parameters: Parameters, clip_factor: Number = 0.01, eps: Number = 1e-3
 ) -> None:

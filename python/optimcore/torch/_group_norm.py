@@ -70,7 +70,7 @@ def _gradients(ctx: Any, dy: Array, backward: Any) -> tuple[Array | None, ...]:
     return dx, None, dweight, dbias, None, None
 
 
-class _Eager(torch.autograd.Function):  # type: ignore[misc]
+class _Eager(torch.autograd.Function):
     """It costs the host a fraction of what the custom op does."""
 
     @staticmethod
@@ -169,7 +169,7 @@ def group_norm(
     return _composed(*inputs)
 
 
-class GroupNorm(torch.nn.GroupNorm):  # type: ignore[misc]
+class GroupNorm(torch.nn.GroupNorm):
     """`torch.nn.GroupNorm`, with `activation="silu"` to apply that in the same pass."""
 
     activation: Activation = None

@@ -31,8 +31,9 @@ _DEFAULTS = DEFAULTS | {
 }
 
 
-class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
+class Optimizer(torch.optim.Optimizer):
     _rule: ClassVar[str]
+    state: dict[Any, Any]
     # GradScaler then hands over `grad_scale` and `found_inf`, and does not wait for the GPU.
     _step_supports_amp_scaling = True
 
@@ -113,9 +114,9 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         self._step()
         return loss
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.compiler.disable
     def _step(self) -> None:
-        own = vars(self)
+        own = self.__dict__
         scale, found = own.get("grad_scale"), own.get("found_inf")
         with self._lock:
             if self._swapped:
@@ -124,7 +125,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             answer = self._stepper(groups).step(groups, self.state, None, scale, None, found, None)
             own["last_step"] = StepInfo(*(answer or self._step_generally(scale, found)))
 
-    @torch.no_grad()  # type: ignore[untyped-decorator]
+    @torch.no_grad()
     def _step_generally(self, scale: Array | None, found: Array | None) -> tuple[Array, Array]:
         """For a step that needs new state, or spans devices or ranks."""
         members = self._members()
@@ -220,7 +221,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             try:
                 return dict(super().state_dict())
             finally:
-                self.state: dict[Any, Any] = live
+                self.state = live
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copy in our state or a torch optimizer's. If any of it does not fit, nothing changes.

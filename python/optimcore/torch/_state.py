@@ -23,7 +23,7 @@ def blank(stepper: _core.Stepper, group: State, param: Array, position: int, kep
     slots = stepper.slots(group, part, position)
     state: State = {}
     for key, shape, strides, code in [("step", (), (), library.dtypes.index(torch.int64)), *slots]:
-        old = kept.get(key)
+        old: Any = kept.get(key)
         if torch.is_tensor(old) and (old.dtype, local(old).device) == (
             library.dtypes[code],
             part.device,
@@ -116,7 +116,8 @@ def for_saving(states: list[State]) -> list[State]:
     saved = [dict(state) for state in states]
     counted: dict[Any, list[State]] = {}
     for state in saved:
-        if torch.is_tensor(step := state.get("step")) and step.dtype == torch.int64:
+        step: Any = state.get("step")
+        if torch.is_tensor(step) and step.dtype == torch.int64:
             counted.setdefault(step.device, []).append(state)
     for some in counted.values():
         for state, count in zip(some, torch.stack([s["step"] for s in some]).tolist(), strict=True):
