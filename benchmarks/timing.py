@@ -31,10 +31,11 @@ def _seconds(call: Callable[[], list[Any]], count: int, device: str) -> float:
 def median_seconds(contenders: dict[str, Contender], device: str, rounds: int) -> dict[str, float]:
     """The contenders take turns, because the bandwidth of a shared machine drifts."""
     least = 3 if device == "cuda" else 1
-    counts = {
-        name: max(least, round(ROUND_SECONDS / _seconds(contender.call, least, device)))
-        for name, contender in contenders.items()
-    }
+    counts = {}
+    for name, contender in contenders.items():
+        fitting = ROUND_SECONDS / _seconds(contender.call, least, device)
+        # A GPU is idle while the host prepares a round's first call, so that must be one of many.
+        counts[name] = max(least, round(fitting), round(min(20, 5 * fitting)) * (device == "cuda"))
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, contender in contenders.items():

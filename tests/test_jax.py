@@ -120,6 +120,16 @@ def test_donated_buffers_are_stepped_in_place_and_others_are_not():
     assert_near(params, [jnp.full(100, i - 0.1, F32) for i in range(130)])
 
 
+def test_a_step_is_right_where_xla_ignores_its_aliases(monkeypatch):
+    ffi_call, tx = jax.ffi.ffi_call, oj.adam(0.1)
+    inputs = draw(1), tx.apply(draw(2), tx.init(draw(0)), draw(0))[1], draw(0)
+    expected = tx.apply(*inputs)
+    monkeypatch.setattr(
+        jax.ffi, "ffi_call", lambda *a, input_output_aliases, **k: ffi_call(*a, **k)
+    )
+    assert_near(tx.apply(*inputs), expected, 0)
+
+
 def test_skipping_and_bfloat16():
     tx, params = oj.adam(0.25, skip_nonfinite=True), jnp.ones(3, BF16)
     state = tx.init(params)

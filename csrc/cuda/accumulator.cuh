@@ -59,16 +59,20 @@ OPTIMCORE_KERNEL double block_fold(double value) {
   return total;
 }
 
-/// The block combines `count` values that lie `stride` apart. Other blocks may just have written
-/// them, so they are read past the L1 cache.
-template <class Reducer>
-OPTIMCORE_KERNEL double fold(const double* values, std::uint32_t count, std::size_t stride = 1) {
-  double total = 0;
-#pragma unroll 8
+/// The block combines `count` sets of `kSums` values. Other blocks may just have written them, so
+/// they are read past the L1 cache.
+template <class Reducer, int kSums = 1>
+OPTIMCORE_KERNEL std::array<double, kSums> fold(const double* values, std::uint32_t count) {
+  std::array<double, kSums> totals{};
+#pragma unroll 8 / kSums
   for (std::uint32_t i = threadIdx.x; i < count; i += kThreads) {
-    total = Reducer::combine(total, __ldcg(values + i * stride));
+#pragma unroll
+    for (int k = 0; k < kSums; ++k)
+      totals[k] = Reducer::combine(totals[k], __ldcg(values + std::size_t{i} * kSums + k));
   }
-  return block_fold<Reducer>(total);
+#pragma unroll
+  for (int k = 0; k < kSums; ++k) totals[k] = block_fold<Reducer>(totals[k]);
+  return totals;
 }
 
 }  // namespace optimcore::detail::cuda

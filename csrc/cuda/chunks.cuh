@@ -24,7 +24,8 @@ void map(const K& kernel, const Pass<K::kOperands>& pass, bool backwards, void* 
 template <class K>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     reduce_chunks(const K kernel, const Pass<K::kOperands> pass, const Sums sums) {
-  reduce_chunk(kernel, pass, sums, item_of(pass, blockIdx.x), blockIdx.x);
+  std::array<double, K::kSums> totals;
+  reduce_chunk(kernel, pass, sums, item_of(pass, blockIdx.x), blockIdx.x, totals);
 }
 
 template <class K>

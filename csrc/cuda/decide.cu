@@ -10,7 +10,7 @@ namespace optimcore::detail::cuda {
 // Every block combines all totals for itself, in the same order, so none waits for another.
 template <class D>
 __global__ void decide_items(const D decision, const double* totals, std::uint32_t item_count) {
-  const double total = totals != nullptr ? fold<typename D::Reducer>(totals, item_count) : 0;
+  const double total = totals != nullptr ? fold<typename D::Reducer>(totals, item_count)[0] : 0;
   const std::uint32_t thread = blockIdx.x * kThreads + threadIdx.x;
   for (std::uint32_t item = thread; item < item_count; item += gridDim.x * kThreads) {
     decision(total, item);

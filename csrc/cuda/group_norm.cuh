@@ -7,8 +7,8 @@
 
 namespace optimcore::detail::cuda {
 
-/// With more slots in a group, every block adding them up for itself costs more than a launch.
-inline constexpr int kMostUnfoldedSlots = 32;
+/// With more slots for each channel, every block adding them up costs more than a launch.
+inline constexpr int kMostUnfoldedSlots = 4;
 
 inline constexpr int kSummedChannels = 8;
 
@@ -35,7 +35,7 @@ OPTIMCORE_KERNEL void sum_channels(const GroupNormBackward& pass, int block, Two
 }
 
 /// The first `summing` blocks of a second visit add up channels, beside the work on the tiles.
-template <class Direction, class Row, int kWidth, bool kChannelsLast, int kTry = 0>
+template <class Direction, class Row, int kWidth, bool kChannelsLast>
 __global__ void __launch_bounds__(kThreads, kWidth == kVector ? kResidentBlocks : 2)
     visit_tiles(const __grid_constant__ Direction pass, const Visit visit, const unsigned summing) {
   __shared__ TileMemory<typename Row::Real> shared;
@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kThreads, kWidth == kVector ? kResidentBlocks 
   }
   // A second visit runs backwards, to start on what is still in the cache.
   const std::uint32_t number = visit.measures ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
-  TileVisitor<Direction, Row, kWidth, kChannelsLast, kTry>(pass, number, shared).run(visit);
+  TileVisitor<Direction, Row, kWidth, kChannelsLast>(pass, number, shared).run(visit);
 }
 
 /// A warp adds up the slots of one group of one sample.
@@ -84,13 +84,6 @@ auto tile_kernel(const Direction& pass) {
   } else {
     choose.template operator()<UniformRow<float16>, kVector>();
   }
-  if (const char* v = std::getenv("OC_TRY")) {
-    using R = UniformRow<bfloat16>;
-    const bool l = pass.tiling.channels_last;  // TRY
-    if (*v == '1')
-      return l ? visit_tiles<Direction, R, 4, true, 1> : visit_tiles<Direction, R, 4, false, 1>;
-    return l ? visit_tiles<Direction, R, 4, true, 2> : visit_tiles<Direction, R, 4, false, 2>;
-  }
   return kernel;
 }
 
@@ -107,10 +100,12 @@ void group_norm(Direction pass, void* stream) {
   if constexpr (Direction::kBackward) {
     if (pass.channel_sums != nullptr) summing = (tiling.channels - 1) / kSummedChannels + 1;
   }
+  // Narrow slabs that are taken in one visit are slower for an early start.
   if (tiles > 0)
-    launch(kernel, {tiles, stream, 0, early && !std::getenv("OC_FIRST")}, pass,
+    launch(kernel, {tiles, stream, 0, early && !(at_once && tiling.channels_last)}, pass,
            Visit{true, writes && at_once}, 0);
-  if (second > 0 && tiling.slots > kMostUnfoldedSlots) {
+  if (second > 0 &&
+      tiling.slots > kMostUnfoldedSlots * std::min(tiling.per_group, tiling.slab_channels)) {
     const auto blocks =
         static_cast<unsigned>((tiling.samples * tiling.groups * 32 - 1) / kThreads + 1);
     launch(fold_slots<Direction>, {blocks, stream, 0, early}, pass);

@@ -35,7 +35,7 @@ struct TileMemory {
   ChannelTerms<T> terms[kCudaSlab];
 };
 
-template <class Direction, class Row, int kWidth, bool kChannelsLast, int kTry>
+template <class Direction, class Row, int kWidth, bool kChannelsLast>
 class TileVisitor {
  public:
   using T = typename Row::Real;
@@ -53,7 +53,7 @@ class TileVisitor {
     const int c = threadIdx.x;
     const bool has_channel = c < t_.channels;
     const int group = (t_.first_channel + c) / tiling_.per_group;
-    TwoSums total{};
+    const auto peers = tiling_.within(t_, group);
     // A second visit starts only once the first has seen the work before it finish.
     ChannelTerms<T> affine{};
     if (visit.measures) await_earlier_launch();
@@ -64,10 +64,12 @@ class TileVisitor {
       ChannelTerms<T> terms = pass_.template begin<T>(t_, group, visit);
       terms.weight = affine.weight;
       terms.bias = affine.bias;
-      if (!visit.measures) total = pass_.total_of(t_.sample, group);
+      // The group's channels share the work of adding up its slots.
+      if (!visit.measures)
+        shared_.strands[c] =
+            pass_.total_of(t_.sample, group, c - peers.begin, peers.end - peers.begin);
       shared_.terms[c] = terms;
     }
-    const auto peers = tiling_.within(t_, group);
     if (visit.measures) {
       __syncthreads();
       measure();
@@ -80,11 +82,12 @@ class TileVisitor {
         shared_.strands[c] =
             pass_.note_channel(t_, t_.first_channel + c, own, shared_.terms[c].weight);
       }
-      __syncthreads();
-#pragma unroll 4
-      for (int peer = peers.begin; has_channel && peer < peers.end; ++peer)
-        total.add(shared_.strands[peer]);
     }
+    __syncthreads();
+    TwoSums total{};
+#pragma unroll 4
+    for (int peer = peers.begin; has_channel && peer < peers.end; ++peer)
+      total.add(shared_.strands[peer]);
     if (!visit.writes) {
       if (has_channel && c == peers.begin)
         pass_.note_group(t_, group, total, shared_.terms[c].mean);
@@ -98,11 +101,8 @@ class TileVisitor {
       Route& route = strand.route;
       route.first += (accesses_in(route) - 1) * route.stride;
       route.stride = -route.stride;
-      along<kDepth, kTry == 0   ? ~0U
-                    : kTry == 1 ? 0U
-                                : 5U>(
-          strand, terms_of(strand),
-          [&](const auto& at, const auto& terms) { pass_.write(at, terms); });
+      along<kDepth, ~0U>(strand, terms_of(strand),
+                         [&](const auto& at, const auto& terms) { pass_.write(at, terms); });
     });
   }
 

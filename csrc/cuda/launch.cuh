@@ -43,7 +43,6 @@ __device__ inline void allow_next_launch() {
 /// Whether the code that the current device runs was compiled with those two instructions.
 template <class Kernel>
 bool can_start_early(Kernel kernel) {
-  if (std::getenv("OC_LATE")) return false;
   thread_local std::map<int, bool> known;
   int device = 0;
   check(cudaGetDevice(&device));

@@ -7,11 +7,11 @@
 namespace optimcore::detail::cuda {
 
 /// Reduces one chunk. The block that finishes an item last combines all its chunks, in their own
-/// order, into `sums.per_item`, and returns true.
+/// order, into `sums.per_item` and `totals`, and returns true.
 template <class K, class... More>
 OPTIMCORE_KERNEL bool reduce_chunk(const K& kernel, const Pass<K::kOperands>& pass,
                                    const Sums& sums, std::uint32_t item, std::uint32_t chunk,
-                                   More&... more) {
+                                   std::array<double, K::kSums>& totals, More&... more) {
   using Reducer = typename K::Reducer;
   std::array<Accumulator<Reducer>, K::kSums> mine;
   if (!kernel.idle(item)) sweep(kernel, pass, chunk_in(pass, item, chunk), mine, more...);
@@ -22,8 +22,8 @@ OPTIMCORE_KERNEL bool reduce_chunk(const K& kernel, const Pass<K::kOperands>& pa
   double* out = chunks == 1 ? per_item : sums.per_chunk + std::size_t{chunk} * K::kSums;
 #pragma unroll
   for (int k = 0; k < K::kSums; ++k) {
-    const double total = block_fold<Reducer>(mine[k].total);
-    if (threadIdx.x == 0) out[k] = total;
+    totals[k] = block_fold<Reducer>(mine[k].total);
+    if (threadIdx.x == 0) out[k] = totals[k];
   }
   if (chunks == 1) return true;
 
@@ -35,11 +35,10 @@ OPTIMCORE_KERNEL bool reduce_chunk(const K& kernel, const Pass<K::kOperands>& pa
     if (last) __threadfence();
   }
   if (__syncthreads_or(last) == 0) return false;
-#pragma unroll 1
+  totals = fold<Reducer, K::kSums>(sums.per_chunk + std::size_t{first} * K::kSums, chunks);
+#pragma unroll
   for (int k = 0; k < K::kSums; ++k) {
-    const double* partial = sums.per_chunk + std::size_t{first} * K::kSums + k;
-    const double total = fold<Reducer>(partial, chunks, K::kSums);
-    if (threadIdx.x == 0) per_item[k] = total;
+    if (threadIdx.x == 0) per_item[k] = totals[k];
   }
   return true;
 }

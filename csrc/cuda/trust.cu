@@ -10,22 +10,17 @@ namespace optimcore::detail::cuda {
 namespace {
 
 constexpr std::size_t kTileBytes = kTile * sizeof(float);
-constexpr std::uint32_t kSettled = 1;
-constexpr std::uint32_t kAbandoned = 2;
+// A signal only ever rises. A settled one carries the ratio, which is not negative, as a float.
+constexpr std::uint32_t kAbandoned = 1;
+constexpr std::uint32_t kSettled = 1U << 31;
 
-/// Whether the ratio came in time. Once one block has given up, the item's others do not wait.
-OPTIMCORE_KERNEL bool await_ratio(std::uint32_t* signal) {
+/// The signal, unless it is too late. Once one block has given up, the item's others do not wait.
+OPTIMCORE_KERNEL std::uint32_t await_ratio(std::uint32_t* signal) {
   const long long deadline = clock64() + kPatience;
   for (;;) {
     const std::uint32_t seen = *static_cast<volatile std::uint32_t*>(signal);
-    if ((seen & kSettled) != 0) {
-      __threadfence();
-      return true;
-    }
-    if (seen == kAbandoned || clock64() > deadline) {
-      atomicOr(signal, kAbandoned);
-      return false;
-    }
+    if (seen != 0) return seen;
+    if (clock64() > deadline) return atomicMax(signal, kAbandoned);
     __nanosleep(100);
   }
 }
@@ -33,25 +28,36 @@ OPTIMCORE_KERNEL bool await_ratio(std::uint32_t* signal) {
 template <class Rule>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     advance_and_finish(const TrustStep<Rule> step, const Rendezvous rendezvous) {
+  using Options = typename Rule::Options;
   extern __shared__ float4 shared[];
+  __shared__ double ratio, lr;
+  __shared__ alignas(Options) char room[sizeof(Options)];
   const std::uint32_t item = item_of(step.pass, blockIdx.x);
   if (step.advance.idle(item)) return;
-  const bool fits = fits_on_chip(step.pass.items[item], rendezvous.capacity);
-  float* tile = reinterpret_cast<float*>(shared);
-  const bool last = reduce_chunk(step.advance, step.pass, step.sums, item, blockIdx.x, tile);
-
-  bool ready = false;
-  if (threadIdx.x == 0 && last) {
-    step.settle(0, item);
-    __threadfence();
-    atomicOr(rendezvous.counters + 1 + item, kSettled);
-    ready = true;
-  } else if (threadIdx.x == 0 && fits) {
-    ready = await_ratio(rendezvous.counters + 1 + item);
-    if (!ready) rendezvous.deferred[atomicAdd(rendezvous.counters, 1)] = blockIdx.x;
+  // Fetched now, because all the item's blocks will be waiting for the one that needs them.
+  Options& options = *reinterpret_cast<Options*>(room);
+  if (threadIdx.x == kThreads - 1) {
+    options = step.settle.groups[step.settle.members[item].group];
+    lr = read(options.lr);
   }
-  if (!fits || __syncthreads_or(ready) == 0) return;
-  const Finish<Rule, Plain, true> finish{{{}, step.finish.orders}, step.finish.ratios};
+  float* tile = reinterpret_cast<float*>(shared);
+  std::array<double, 2> squares;
+  const bool last =
+      reduce_chunk(step.advance, step.pass, step.sums, item, blockIdx.x, squares, tile);
+
+  const bool fits = fits_on_chip(step.pass.items[item], rendezvous.capacity);
+  std::uint32_t signal = 0;
+  if (threadIdx.x == 0 && last) {
+    step.settle.ratios[item] = ratio = Settle<Rule>::ratio(options, lr, squares.data());
+    signal = kSettled | __float_as_uint(static_cast<float>(ratio));
+    atomicMax(rendezvous.counters + 1 + item, signal);
+  } else if (threadIdx.x == 0 && fits) {
+    signal = await_ratio(rendezvous.counters + 1 + item);
+    ratio = __uint_as_float(signal & ~kSettled);
+    if (signal < kSettled) rendezvous.deferred[atomicAdd(rendezvous.counters, 1)] = blockIdx.x;
+  }
+  if (!fits || __syncthreads_or(signal >= kSettled) == 0) return;
+  const Finish<Rule, Plain, true> finish{{{}, step.finish.orders}, {&ratio, 0}};
   sweep(finish, step.pass, chunk_in(step.pass, item, blockIdx.x), tile);
 }
 

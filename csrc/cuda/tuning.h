@@ -27,7 +27,7 @@ inline constexpr std::uint32_t kMapChunk = kThreads * kVector *
 inline constexpr std::uint32_t kReduceChunk = 16384;
 
 /// The elements that a block of a trust-ratio rule keeps in shared memory.
-inline constexpr std::uint32_t kTile = 10240;
+inline constexpr std::uint32_t kTile = 9216;
 
 /// Clock cycles that such a block waits for the others: many times what they need when they all
 /// run.

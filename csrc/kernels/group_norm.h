@@ -55,12 +55,13 @@ struct GroupNormPass {
   OPTIMCORE_KERNEL TwoSums* slots_of(std::int64_t sample, int group) const {
     return partials + group_number(sample, group) * tiling.slots;
   }
-  OPTIMCORE_KERNEL TwoSums total_of(std::int64_t sample, int group) const {
+  /// Of every `stride`th slot from `first` on.
+  OPTIMCORE_KERNEL TwoSums total_of(std::int64_t sample, int group, int first = 0,
+                                    int stride = 1) const {
     const TwoSums* slots = slots_of(sample, group);
     const int count = folded ? 1 : tiling.slots_of(group);
     TwoSums total{};
-    OPTIMCORE_UNROLL
-    for (int slot = 0; slot < count; ++slot) total.add(slots[slot]);
+    for (int slot = first; slot < count; slot += stride) total.add(slots[slot]);
     return total;
   }
   template <class T>

@@ -51,8 +51,11 @@ struct Settle : Decision {
 
   OPTIMCORE_KERNEL void operator()(double /*total*/, std::uint32_t item) const {
     const auto& options = groups[members[item].group];
-    const double* pair = squares + 2 * std::size_t{item};
-    ratios[item] = Rule::ratio(options, read(options.lr), sqrt(pair[0]), sqrt(pair[1]));
+    ratios[item] = ratio(options, read(options.lr), squares + 2 * std::size_t{item});
+  }
+  static OPTIMCORE_KERNEL double ratio(const typename Rule::Options& options, double lr,
+                                       const double* pair) {
+    return Rule::ratio(options, lr, sqrt(pair[0]), sqrt(pair[1]));
   }
 };
 
@@ -62,7 +65,7 @@ struct Finish : StepKernel<Rule, Keeping> {
   using Base = StepKernel<Rule, Keeping>;
   static constexpr int kDepth = kKept ? (kAdvancesFirst<Rule> ? 3 : 2) : 1;
 
-  const double* ratios;
+  PerItem ratios;
 
   template <class T>
   OPTIMCORE_KERNEL auto constants(std::uint32_t item) const {

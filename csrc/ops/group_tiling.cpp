@@ -1,7 +1,6 @@
 #include "ops/group_tiling.h"
 
 #include <algorithm>
-#include <bit>
 #include <numeric>
 
 #include "cuda/tuning.h"
@@ -11,10 +10,6 @@ namespace optimcore::detail {
 namespace {
 
 using std::int64_t;
-int64_t tune(const char* n, int64_t d) {
-  const char* v = std::getenv(n);
-  return v ? std::atoi(v) : d;
-}
 
 /// Even slabs of at most `most` channels, each a multiple of `multiple`.
 int even_slab(const GroupTiling& t, int most, int multiple) {
@@ -53,9 +48,8 @@ void tile_for_cuda(GroupTiling& t, const Item<kGroupNormOperands>& item) {
       item.dense && bytes < 8 && (t.channels_last ? t.channels : t.positions) % cuda::kVector == 0;
   const int width = t.vectors ? cuda::kVector : 1;
   // A small input is spread over one wave of blocks on a large GPU.
-  const int64_t elements =
-      std::clamp<int64_t>(item.count / tune("OC_WAVE", 512), 4096, tune("OC_TILE", 65536));
-  const int64_t whole = std::max<int64_t>(elements * tune("OC_WHOLE", 13) / 10, 12288);
+  const int64_t elements = std::clamp<int64_t>(item.count / 512, 4096, 65536);
+  const int64_t whole = std::max<int64_t>(elements * 13 / 10, 12288);
 
   if (t.channels_last) {
     // A slab of whole groups saves a launch, but a narrow one wastes much of each access.
@@ -63,18 +57,15 @@ void tile_for_cuda(GroupTiling& t, const Item<kGroupNormOperands>& item) {
     int slab = slab_in_units(
         t, unit, std::max<int64_t>(64 / bytes, elements / 2 / (t.positions + 1)), kCudaSlab);
     if (slab * t.positions > whole) {
-      const bool small = item.count <= tune("OC_SMALL", 8 << 20);
-      slab = small ? slab_in_units(t, unit, tune("OC_SLAB", 128) / bytes, kCudaSlab)
-                   : even_slab(t, kCudaSlab, 16);
+      const bool small = item.count <= 8 << 20;
+      slab = small ? slab_in_units(t, unit, 128 / bytes, kCudaSlab) : even_slab(t, kCudaSlab, 16);
     }
     cut_positions(t, slab, elements, whole);
     t.phases = cuda::kThreads / (t.slab_channels / width);
     return;
   }
-  cut_positions(
-      t,
-      slab_in_units(t, t.per_group, elements / tune("OC_PART", 3) / (t.positions + 1), kCudaSlab),
-      elements, whole);
+  cut_positions(t, slab_in_units(t, t.per_group, elements / 3 / (t.positions + 1), kCudaSlab),
+                elements, whole);
   // Teams and phases that leave few threads idle, with several accesses for each thread to make.
   const int64_t accesses = std::min<int64_t>(t.span_positions, t.positions) / width;
   int64_t least = std::numeric_limits<int64_t>::max();
@@ -104,7 +95,7 @@ void choose_tiles(GroupTiling& t, const Item<kGroupNormOperands>& item, bool on_
   t.spans = std::max<int64_t>(parts(t.positions, t.span_positions), 1);
   const int64_t bytes =
       item.count * size_of(item.dtype[kInput]) * (item.data[kUpstream] != nullptr ? 2 : 1);
-  if (bytes > 0 && bytes <= tune("OC_PRE", 24) << 20)
+  if (bytes > 0 && bytes <= 24 << 20)
     t.prefetched = item.count / (t.samples * t.tiles_per_sample());
   const bool whole_groups = t.slab_channels % t.per_group == 0;
   t.slots = t.spans * (whole_groups ? 1 : parts(t.per_group - 1, t.slab_channels) + 1);

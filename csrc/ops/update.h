@@ -74,7 +74,7 @@ class Update<Rule, Keeping> {
         {}, decision.members, decision.groups, step_.sums.per_item, step_.settle.ratios};
     step_.advance.orders = step_.finish.orders = decision.orders;
     step_.advance.narrow = step_.finish.narrow = decision.narrow;
-    step_.finish.ratios = step_.settle.ratios;
+    step_.finish.ratios = {step_.settle.ratios};
     rendezvous_.counters = decision.counters;
     if (whole_passes_) {
       if (part == Part::second) {

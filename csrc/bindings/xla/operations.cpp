@@ -3,6 +3,7 @@
 
 #include "bindings/rule_binding.h"
 #include "bindings/xla/frame.h"
+#include "ops/backend.h"
 #include "optimcore/optimcore.h"
 
 namespace optimcore::bindings {
@@ -32,6 +33,12 @@ void step(Frame& f) {
   const auto part = static_cast<detail::Part>(f.integers[0]);
   const auto membership = f.integers.subspan(3);
   const std::size_t count = membership.size();
+  // XLA may give a result other memory than its alias, when it fuses the call with slices.
+  const detail::Backend backend(f.out.at(0).device, f.context);
+  for (std::size_t k = 0; k < f.out.size(); ++k) {
+    const void* given = f.in.at(2 + count + k).data;
+    if (given != f.out[k].data) backend.copy(f.out[k].data, given, detail::bytes_of(f.out[k]));
+  }
   std::vector<Parameter> params(count);
   Storage storage;
   for (std::size_t i = 0; i < count; ++i) {
