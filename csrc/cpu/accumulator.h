@@ -19,16 +19,17 @@ OPTIMCORE_KERNEL void as_doubles(Floats x, Use use) {
 }
 
 /// Reduces all that it is given to one number.
-template <class Reducer>
+template <class Reducer, int kTurns = 4>
 class Accumulator {
  public:
-  /// Four totals take turns, so that an addition need not wait for the one before.
+  /// Two or four totals take turns, so that an addition need not wait for the one before.
   template <class V, class Transform = Unchanged>
   OPTIMCORE_KERNEL void add(V x, Transform transform = {}) {
     as_doubles(x, [&](Doubles part) {
       const Doubles next = Reducer::absorb(a_, transform(part));
       a_ = b_;
-      b_ = c_;
+      b_ = kTurns == 2 ? next : c_;
+      if (kTurns == 2) return;
       c_ = d_;
       d_ = next;
     });
@@ -59,6 +60,30 @@ struct Lanewise {
       totals += Doubles::kCount;
     });
   }
+};
+
+/// The same for one register's totals, which it holds until they are saved.
+template <class Reducer, class V>
+class HeldLanewise {
+ public:
+  OPTIMCORE_KERNEL explicit HeldLanewise(const double* totals)
+      : low_(Doubles::at(totals)), high_(Doubles::at(totals + kLast)) {}
+
+  OPTIMCORE_KERNEL void add(V x) {
+    as_doubles(x, [&](Doubles part) {
+      const Doubles next = Reducer::absorb(low_, part);
+      low_ = kLast > 0 ? high_ : next;
+      high_ = next;
+    });
+  }
+  OPTIMCORE_KERNEL void save(double* totals) const {
+    low_.save(totals);
+    high_.save(totals + kLast);
+  }
+
+ private:
+  static constexpr int kLast = V::kCount - Doubles::kCount;
+  Doubles low_, high_;
 };
 
 }  // namespace optimcore::detail::cpu::OPTIMCORE_ISA

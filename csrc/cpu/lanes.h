@@ -101,6 +101,15 @@ OPTIMCORE_KERNEL Doubles sqrt(Doubles x) { return Doubles::of(vsqrtq_f64(x.v)); 
 #error "optimcore supports x86-64 and 64-bit Arm"
 #endif
 
+/// A NaN may come out as either bound.
+OPTIMCORE_KERNEL Floats clamp(Floats x, Floats low, Floats high) {
+#if defined(__x86_64__)
+  return Floats::of(OPTIMCORE_X86(min_ps)(OPTIMCORE_X86(max_ps)(x.v, low.v), high.v));
+#else
+  return Floats::of(vminq_f32(vmaxq_f32(x.v, low.v), high.v));
+#endif
+}
+
 template <int kSize>
 OPTIMCORE_KERNEL bool any(Mask<kSize> mask) {
 #if defined(__AVX512F__)

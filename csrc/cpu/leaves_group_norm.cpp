@@ -1,23 +1,21 @@
 #include "cpu/access.h"
 #include "cpu/accumulator.h"
 #include "cpu/group_norm.h"
-#include "kernels/math.h"
+#include "cpu/sigmoid.h"
 
 namespace optimcore::detail::cpu {
 namespace OPTIMCORE_ISA {
-
-template <class T>
-OPTIMCORE_KERNEL Lanes<T> sigmoid(Lanes<T> z) {
-  return T(1) / (T(1) + exponential<T>(T(0) - z));
-}
 
 namespace {
 
 template <class Direction, class Row>
 class TileVisitor {
  public:
-  OPTIMCORE_KERNEL TileVisitor(const Direction& pass, std::uint32_t number)
-      : pass_(pass), t_(pass.tiling.tile(number)) {}
+  OPTIMCORE_KERNEL TileVisitor(const Direction& pass, const Direction& writer, std::uint32_t number)
+      : pass_(pass),
+        writer_(writer),
+        t_(pass.tiling.tile(number)),
+        next_(pass.tiling.tile(number + 1).origin) {}
 
   OPTIMCORE_KERNEL void run(Visit visit) {
     for_groups([&](int group, int begin, int end) {
@@ -44,7 +42,7 @@ class TileVisitor {
         keep(c, terms);
       }
     });
-    if (visit.writes) write();
+    if (visit.writes) write(visit.measures);
   }
 
  private:
@@ -52,6 +50,18 @@ class TileVisitor {
   using V = Lanes<T>;
   static constexpr int kRoom = kCpuSlab + Floats::kCount;
   using Column = T[kRoom];
+
+  /// The index need not be valid.
+  OPTIMCORE_KERNEL void prefetch(int operand, std::int64_t index) const {
+    const auto address =
+        reinterpret_cast<std::uintptr_t>(pass_.item.data[operand]) + index * Row::kBytes;
+    __builtin_prefetch(reinterpret_cast<void*>(address), 0,
+                       2);  // NOLINT(performance-no-int-to-ptr)
+  }
+  OPTIMCORE_KERNEL void prefetch(std::int64_t index) const {
+    prefetch(kInput, index);
+    if (Direction::kBackward) prefetch(kUpstream, index);
+  }
 
   template <class Use>
   OPTIMCORE_KERNEL void for_groups(Use use) const {
@@ -94,45 +104,67 @@ class TileVisitor {
           [&](const auto& at, int) { use(at, terms); });
   }
 
-  /// Channels last: the same across the channels at one position.
+  /// Channels last: calls `use(channel, down)` for each register of channels in each band of
+  /// positions. `down(f)` calls `f(access, terms)` at each position of the band.
   template <class Use>
-  OPTIMCORE_KERNEL void across_channels(std::int64_t position, Use use) const {
-    along(t_.origin + position * pass_.tiling.channels, t_.channels, [&](const auto& at, int c) {
-      use(at, ChannelTerms<V>::template from<Column>(
-                  [&](auto term) { return V::at(terms_.*term + c); }));
-    });
+  OPTIMCORE_KERNEL void across_channels(Use use) const {
+    constexpr int kBand = Direction::kBackward ? 1 : 4;  // Backward has enough streams as it is.
+    const std::int64_t pitch = pass_.tiling.channels;
+    for (int position = 0; position < t_.positions; position += kBand) {
+      const int rows = t_.positions - position < kBand ? t_.positions - position : kBand;
+      along(t_.origin + position * pitch, t_.channels, [&]<class At>(const At& at, int c) {
+        const auto terms = ChannelTerms<V>::template from<Column>(
+            [&](auto term) { return V::at(terms_.*term + c); });
+        use(c, [&](auto f) {
+          for (int row = 0; row < rows; ++row) {
+            // The hardware does not follow so many interleaved rows.
+            const std::int64_t next = at.index + (row + kBand) * pitch;
+            if (kBand > 1) prefetch(kInput, next);
+            if (kBand > 1) prefetch(kOutput, next);
+            f(At{at.item, at.walks, at.index + row * pitch, at.live}, terms);
+          }
+        });
+      });
+    }
   }
 
   OPTIMCORE_KERNEL void measure() {
     const auto into = [&](auto& first, auto& second) {
       return [&](const auto& at, const ChannelTerms<V>& terms) {
         const auto values = pass_.measure(at, terms);
+        if (Direction::kBackward && pass_.silu != writer_.silu) at.write(kOutput, values[0]);
         first.add(values[0]);
         second.add(values[1]);
       };
     };
     if (pass_.tiling.channels_last) {
       for (int c = 0; c < t_.channels + V::kCount; ++c) first_[c] = second_[c] = 0;
-      for (int position = 0; position < t_.positions; ++position) {
-        Lanewise<Sum> first{first_};
-        Lanewise<typename Direction::SecondReducer> second{second_};
-        across_channels(position, into(first, second));
-      }
+      across_channels([&](int c, auto down) {
+        HeldLanewise<Sum, V> first(first_ + c);
+        HeldLanewise<typename Direction::SecondReducer, V> second(second_ + c);
+        down(into(first, second));
+        first.save(first_ + c);
+        second.save(second_ + c);
+      });
       return;
     }
     for (int c = 0; c < t_.channels; ++c) {
-      Accumulator<Sum> first;
-      Accumulator<typename Direction::SecondReducer> second;
+      Accumulator<Sum, 2> first;
+      Accumulator<typename Direction::SecondReducer, 2> second;
       along_channel(c, into(first, second));
       first_[c] = first.total();
       second_[c] = second.total();
     }
   }
 
-  OPTIMCORE_KERNEL void write() const {
-    const auto use = [&](const auto& at, const ChannelTerms<V>& terms) { pass_.write(at, terms); };
+  /// A tile that was just read leaves memory idle, so the one that follows it is asked for.
+  OPTIMCORE_KERNEL void write(bool cached) const {
+    const auto use = [&]<class At>(const At& at, const ChannelTerms<V>& terms) {
+      if (cached) prefetch(at.index + next_ - t_.origin);
+      writer_.write(At{writer_.item, at.walks, at.index, at.live}, terms);
+    };
     if (pass_.tiling.channels_last) {
-      for (int position = 0; position < t_.positions; ++position) across_channels(position, use);
+      across_channels([&](int /*c*/, auto down) { down(use); });
     } else {
       for (int c = 0; c < t_.channels; ++c) along_channel(c, use);
     }
@@ -140,7 +172,9 @@ class TileVisitor {
 
   // By reference to a local copy, so that the compiler knows that stores do not change it.
   const Direction& pass_;
+  const Direction& writer_;  ///< The same, or with the gradient before the activation as its `dy`.
   const GroupTile t_;
+  const std::int64_t next_;  ///< Where the next tile starts.
   alignas(64) ChannelTerms<Column> terms_;
   alignas(64) double first_[kRoom];
   alignas(64) double second_[kRoom];
@@ -153,9 +187,16 @@ template <Isa kIsa, class Direction>
 __attribute__((flatten)) void visit_tiles(const Direction& pass, Visit visit, std::uint32_t begin,
                                           std::uint32_t end) {
   const Direction own = pass;
+  Direction writer = pass;
+  // Where dx is wide enough it holds that gradient between the passes, which saves a sigmoid.
+  if (Direction::kBackward && own.item.dense && own.item.data[kOutput] != nullptr &&
+      size_of(own.item.dtype[kOutput]) > 2) {
+    writer.item.data[kUpstream] = own.silu ? own.item.data[kOutput] : own.item.data[kUpstream];
+    writer.silu = false;
+  }
   with_uniform_row(own.item.dtype[kInput], [&]<class Row>(Row) {
     for (std::uint32_t tile = begin; tile < end; ++tile)
-      OPTIMCORE_ISA::TileVisitor<Direction, Row>(own, tile).run(visit);
+      OPTIMCORE_ISA::TileVisitor<Direction, Row>(own, writer, tile).run(visit);
   });
 }
 
