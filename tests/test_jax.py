@@ -130,6 +130,23 @@ def test_a_step_is_right_where_xla_ignores_its_aliases(monkeypatch):
     assert_near(tx.apply(*inputs), expected, 0)
 
 
+def test_a_schedule_that_ends_at_zero_and_an_infinite_weight():
+    tx = oj.adamw(optax.linear_schedule(1e-3, 0, 1000), mask=False)
+    params, grads = jnp.array([-np.inf, 1]), jnp.array([0.0, 1])
+    updates, _ = jax.jit(tx.update)(grads, tx.init(params)._replace(count=1000), params)
+    np.testing.assert_allclose(updates, 0, atol=1e-9)
+
+
+def test_injected_hyperparameters():
+    def update(tx):
+        return jax.jit(tx.update)(jnp.ones(2), tx.init(jnp.ones(2)))[0]
+
+    static = ("b1", "b2", "eps", "eps_root")
+    assert_near(update(optax.inject_hyperparams(oj.adam, static)(0.5)), jnp.full(2, -0.5, F32))
+    with pytest.raises(TypeError, match="list it in static_args"):
+        update(optax.inject_hyperparams(oj.adam)(0.5))
+
+
 def test_skipping_and_bfloat16():
     tx, params = oj.adam(0.25, skip_nonfinite=True), jnp.ones(3, BF16)
     state = tx.init(params)

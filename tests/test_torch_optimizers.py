@@ -1,9 +1,6 @@
 """optimcore.torch's optimizers and clipping, beside torch's own."""
 
-import copy
 import inspect
-import io
-import pickle
 
 import pytest
 import torch
@@ -15,49 +12,7 @@ import optimcore as oc
 import optimcore.torch as ot
 from libraries import needs_gpu
 from reference import CONFIGS, config_id
-
-SHARED_RULES = ["Adam", "AdamW", "SGD", "RMSprop", "Adagrad"]
-
-
-def network(device="cpu", dtype=torch.float64):
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(5, 40), nn.Tanh(), nn.Linear(40, 3)).to(device, dtype)
-
-
-def backward(model, step):
-    first = next(model.parameters())
-    x = torch.randn(8, 5, generator=torch.Generator().manual_seed(step)).to(first)
-    model.zero_grad()
-    loss = model(x).square().sum()
-    loss.backward()
-    return loss
-
-
-def train(model, opt, steps):
-    for step in steps:
-        backward(model, step)
-        opt.step()
-
-
-def same(a, b, **tolerances):
-    assert_close(list(a.parameters()), list(b.parameters()), **tolerances or {"rtol": 0, "atol": 0})
-
-
-def near(a, b):
-    same(a, b, rtol=1e-9, atol=1e-11)
-
-
-def stateful(module, rule, model, **options):
-    momentum = {"momentum": 0.9} if rule in ("SGD", "RMSprop") else {}
-    dampening = {"dampening": 0.5} if rule == "SGD" else {}
-    return getattr(module, rule)(model.parameters(), lr=0.01, **momentum, **dampening, **options)
-
-
-def through_a_file(checkpoint):
-    file = io.BytesIO()
-    torch.save(checkpoint, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
+from torch_models import SHARED_RULES, backward, near, network, same, train
 
 
 @pytest.mark.parametrize(("rule", "options"), CONFIGS, ids=config_id)
@@ -267,73 +222,6 @@ def test_a_step_from_compiled_code():
     same(a, b)
 
 
-@pytest.mark.parametrize("rule", SHARED_RULES)
-def test_checkpoints_go_to_torch_and_back(device, rule):
-    model, expected = network(device), network(device)
-    train(expected, stateful(torch.optim, rule, expected), range(8))
-    opt = stateful(torch.optim, rule, model)
-    train(model, opt, range(2))
-    for i, (module, options) in enumerate(
-        [(ot, {"max_grad_norm": 1e9}), (torch.optim, {}), (ot, {})], 1
-    ):
-        saved, opt = through_a_file(opt.state_dict()), stateful(module, rule, model, **options)
-        opt.load_state_dict(saved)
-        train(model, opt, range(2 * i, 2 * i + 2))
-    assert opt.max_grad_norm == 1e9
-    near(model, expected)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("state_dtype", [None, "bfloat16", "int8"])
-def test_a_checkpoint_keeps_dtypes_and_bits_and_shares_nothing(device, dtype, state_dtype):
-    a = network(device, dtype)
-    first = ot.AdamW(a.parameters(), state_dtype=state_dtype, ema_decay=0.9)
-    train(a, first, range(3))
-    before = through_a_file(first.state_dict())
-    b = copy.deepcopy(a)
-    second = ot.AdamW(b.parameters())
-    second.load_state_dict(first.state_dict())
-    train(b, second, range(3, 5))
-    assert_close(first.state_dict()["state"], before["state"], rtol=0, atol=0)
-    train(a, first, range(3, 5))
-    assert_close(second.state_dict()["state"], first.state_dict()["state"], rtol=0, atol=0)
-    same(a, b)
-
-
-def test_a_refused_checkpoint_leaves_all_intact():
-    model = network()
-    opt = ot.AdamW(model.parameters())
-    train(model, opt, [0])
-    before = through_a_file(opt.state_dict())
-    for change, text in [
-        ({"exp_avg": torch.zeros(1)}, "must have shape"),
-        ({"exp_avg_sq": None}, "missing"),
-        ({"step": -1}, "count"),
-    ]:
-        damaged = through_a_file(before)
-        damaged["state"][0]["exp_avg"] += 1
-        damaged["state"][3].update(change)
-        damaged["param_groups"][0]["lr"] = 5
-        with pytest.raises(ValueError, match=text):
-            opt.load_state_dict(damaged)
-    with pytest.raises(ValueError, match="another optimizer"):
-        opt.load_state_dict(torch.optim.SGD(model.parameters()).state_dict())
-    assert_close(opt.state_dict()["state"], before["state"])
-    assert opt.state_dict()["param_groups"] == before["param_groups"]
-
-
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_a_copy_is_independent_and_still_clips(device, clone):
-    model = network(device)
-    opt = ot.LAMB(model.parameters(), max_grad_norm=0.1)
-    train(model, opt, [0])
-    other_model, other = clone((model, opt))
-    train(other_model, other, [1])
-    train(model, opt, [1])
-    same(model, other_model)
-    assert other.last_step.grad_norm > 0.1
-
-
 def test_swapping_in_the_average(device):
     p = nn.Parameter(torch.ones(2, dtype=torch.bfloat16, device=device))
     opt = ot.SGD([p], lr=1, ema_decay=0.75)
@@ -370,3 +258,52 @@ def test_clipping(device):
     ours[0].bias.grad[0] = torch.nan
     with pytest.raises(RuntimeError, match="non-finite"):
         ot.clip_grad_norm_(ours.parameters(), 1, error_if_nonfinite=True)
+
+
+def test_a_schedule_may_end_a_rounding_below_zero():
+    p = nn.Parameter(torch.ones(1))
+    p.grad, opt = torch.ones(1), ot.SGD([p], lr=torch.tensor([0.5]))
+    opt.step()
+    opt.param_groups[0]["lr"] = -1e-18
+    opt.step()
+    assert p == 0.5
+
+
+def test_momentum_that_starts_late_or_after_a_skip_is_undampened():
+    p = nn.Parameter(torch.zeros(1))
+    p.grad, late = torch.ones(1), ot.SGD([p], lr=1, dampening=0.5)
+    late.step()
+    late.param_groups[0]["momentum"] = 0.9
+    late.step()
+    skipped, peer = ot.SGD([p], 1, 0.9, 0.5, skip_nonfinite=True), torch.optim.SGD([p])
+    p.grad.fill_(torch.inf)
+    skipped.step()
+    peer.load_state_dict(skipped.state_dict())
+    p.grad.fill_(1)
+    peer.step()
+    assert p == -3
+
+
+def test_a_subclass_sees_unscaled_gradients_and_keeps_its_own_state():
+    class Recording(ot.SGD):
+        def __init__(self, params):
+            self.seed = "its own"
+            super().__init__(params, lr=1)
+            self.defaults["extra"] = 1
+
+        def step(self):
+            for p in self.param_groups[0]["params"]:
+                self.state[p]["seen"] = p.grad.clone()
+            super().step()
+
+    p, scaler = nn.Parameter(torch.zeros(())), torch.amp.GradScaler("cpu")
+    opt, other = Recording([p]), Recording([p])
+    scaler.scale(2 * p).backward()
+    scaler.step(opt)
+    other.load_state_dict(opt.state_dict())
+    assert (p, other.state[p]["seen"]) == (-2, 2)
+
+
+def test_a_frozen_integer_parameter_has_no_average():
+    frozen = nn.Parameter(torch.ones(1, dtype=torch.int8), requires_grad=False)
+    assert ot.SGD([frozen, nn.Parameter(torch.ones(1))], ema_decay=0.5).ema == [None, 1]

@@ -34,6 +34,10 @@ struct FieldCheck {
     if (value) (*this)(field, *value, range);
   }
   void operator()(const char* field, Scalar& scalar, Range range) const {
+    // A schedule that decays to zero can miss it by its own rounding.
+    if (!scalar.device.is_cuda() && is_floating(scalar.dtype) && read(scalar) < 0 &&
+        read(scalar) > -1e-9)
+      scalar = 0.0;
     scalar = check.scalar(option_name(group, field), scalar, range);
   }
   template <class Choice, std::size_t kCount>

@@ -92,7 +92,10 @@ def matching(where: str, tree: Tree, like: Sequence[Array], structure: Any) -> l
 
 def static(where: str, value: Number) -> Any:
     if isinstance(value, jax.core.Tracer) or callable(value):
-        raise TypeError(f"{where} must be a plain number, not traced or a schedule")
+        raise TypeError(
+            f"{where} must be a plain number, not traced or a schedule; "
+            "with optax.inject_hyperparams, list it in static_args"
+        )
     return value
 
 

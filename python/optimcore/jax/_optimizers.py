@@ -6,8 +6,6 @@ an `optax.GradientTransformation` that has `apply(grads, state, params) -> (para
 
 from typing import Any
 
-import jax
-
 from .._types import Number
 from . import _ffi
 from ._step import Stepper, Transformation
@@ -30,7 +28,9 @@ def _make(rule: str, arguments: dict[str, Any], **fixed: Any) -> Transformation:
     }
     for name in (*_LACKING, *["nesterov"] * rule.startswith("Adam")):
         value = options.pop(name, None)
-        if isinstance(value, jax.core.Tracer) or (value is not None and value != 0):
+        if name == "eps_root":
+            _ffi.static(f"{rule.lower()}: {name}", value)
+        if value is not None and value != 0:
             raise ValueError(f"{rule.lower()}: {name} is not supported, got {value!r}")
     for name, value in options.items():
         _ffi.static(f"{rule.lower()}: {name}", value)

@@ -136,7 +136,7 @@ class Stepper:
         )
         moved, state = self._step(updates, _with_trace_times(state, _STRETCH), wide, _STRETCH)
         steps = jax.tree.map(
-            lambda new, old, p: ((new - old) / _STRETCH).astype(p.dtype),
+            lambda new, old, p: jnp.where(new == old, 0, (new - old) / _STRETCH).astype(p.dtype),
             moved,
             wide,
             structure.unflatten(weights),
@@ -164,6 +164,8 @@ class Stepper:
 
         count = jnp.asarray(state.count, jnp.int32)
         rate = self._learning_rate(count) if callable(self._learning_rate) else self._learning_rate
+        # A schedule that decays to zero can miss it by its own rounding.
+        rate = jnp.where((rate < 0) & (rate > -1e-5), 0, rate)
         lr = _ffi.non_negative(f"{where}: learning_rate", rate) * stretch
         norm = global_norm(gradients) if self._measures else jnp.zeros((), jnp.float32)
         for part in _ffi.batches(len(weights)):

@@ -13,7 +13,7 @@ from .. import _core
 from .._optimizer import StepInfo
 from .._options import DEFAULTS, SHARED, Options, gather, spell_out
 from .._types import Array
-from . import _shards, _state
+from . import _checkpoint, _shards, _state
 
 
 class TorchOptions(Options, total=False):
@@ -33,23 +33,27 @@ _DEFAULTS = DEFAULTS | {
 
 class Optimizer(torch.optim.Optimizer):
     _rule: ClassVar[str]
+    #: What torch has in every group of this optimizer.
+    _constants: ClassVar[dict[str, Any]] = {}
     state: dict[Any, Any]
     # GradScaler then hands over `grad_scale` and `found_inf`, and does not wait for the GPU.
     _step_supports_amp_scaling = True
 
     def __init_subclass__(cls) -> None:
         spell_out(cls, _DEFAULTS)
+        if "step" in vars(cls) and "_step_supports_amp_scaling" not in vars(cls):
+            cls._step_supports_amp_scaling = False  # Its own code may expect unscaled gradients.
 
     def _start(self, arguments: Mapping[str, Any]) -> None:
         """Sets the optimizer up from the arguments of its constructor."""
-        defaults = gather(self._rule, arguments, _DEFAULTS)
+        defaults = gather(self._rule, arguments, _DEFAULTS) | self._constants
         self._make_private()
         torch.optim.Optimizer.__init__(self, defaults.pop("params"), defaults)
 
     def _make_private(self) -> None:
         self._lock = threading.RLock()
         self._steppers: dict[tuple[str, object], _core.Stepper] = {}
-        self._swapped = False
+        self._swapped = self._captured = False
         #: The last step's `grad_norm` and `skipped`.
         self.last_step: StepInfo | None = None
 
@@ -59,12 +63,12 @@ class Optimizer(torch.optim.Optimizer):
             self._make_private()
 
     def __getattr__(self, name: str) -> Any:
-        if name in SHARED:
+        if name in SHARED and self.__dict__.get("param_groups"):
             return self.param_groups[0][name]
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in SHARED:
+        if name not in SHARED or not self.__dict__.get("param_groups"):
             return object.__setattr__(self, name, value)
         self._check([group | {name: value} for group in self.param_groups])
         for values in (self.defaults, *self.param_groups):
@@ -92,6 +96,8 @@ class Optimizer(torch.optim.Optimizer):
             warnings.filterwarnings("ignore", ".*duplicate parameters")
             super().add_param_group(param_group)
         group = self.param_groups.pop()
+        if torch.is_tensor(group["lr"]) and group["lr"].ndim > 0 and group["lr"].numel() == 1:
+            group["lr"] = group["lr"].view(())
         # With the first, which is enough to compare what all groups share.
         self._check([*self.param_groups[:1], group])
         for param in group["params"]:
@@ -121,6 +127,8 @@ class Optimizer(torch.optim.Optimizer):
         with self._lock:
             if self._swapped:
                 raise RuntimeError(f"{self._rule}: cannot step inside swap_ema()")
+            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+                self._captured = True
             groups = self.param_groups
             answer = self._stepper(groups).step(groups, self.state, None, scale, None, found, None)
             own["last_step"] = StepInfo(*(answer or self._step_generally(scale, found)))
@@ -185,11 +193,16 @@ class Optimizer(torch.optim.Optimizer):
     def ema(self) -> list[Array | None] | None:
         """Each parameter's average, or None in a group without `ema_decay`. None if all are."""
         members = self._members()
-        averaged = [i for i, (group, _) in enumerate(members) if group["ema_decay"] is not None]
+        averaged = [
+            i
+            for i, (group, param) in enumerate(members)
+            if group["ema_decay"] is not None and param.is_floating_point()
+        ]
         if not averaged:
             return None
         with self._lock, torch.no_grad(), self._fitted_state(members, averaged):
-            return [None if g["ema_decay"] is None else self.state[p]["ema"] for g, p in members]
+            found = {i: self.state[members[i][1]]["ema"] for i in averaged}
+            return [found.get(i) for i in range(len(members))]
 
     @contextmanager
     def swap_ema(self) -> Iterator[None]:
@@ -216,7 +229,7 @@ class Optimizer(torch.optim.Optimizer):
         with self._lock:
             live = self.state
             self.state = defaultdict(
-                dict, zip(live, _state.for_saving(list(live.values())), strict=True)
+                dict, zip(live, _checkpoint.for_saving(list(live.values())), strict=True)
             )
             try:
                 return dict(super().state_dict())
@@ -232,45 +245,17 @@ class Optimizer(torch.optim.Optimizer):
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             saved = hook(self, saved) or saved
         with self._lock, torch.no_grad():
-            groups, states = self._read_checkpoint(saved)
-            for group, loaded in zip(self.param_groups, groups, strict=True):
-                # In place, because schedulers and captured graphs hold on to these.
-                if torch.is_tensor(group["lr"]):
-                    loaded["lr"] = group["lr"].fill_(float(loaded["lr"]))
-                elif torch.is_tensor(loaded["lr"]):
-                    loaded["lr"] = loaded["lr"].clone()
-                group.update(loaded)
+            groups = _checkpoint.read_groups(self, saved)
+            self._check(groups)
+            states = _checkpoint.read_states(self._rule, self._stepper(groups), groups, saved)
+            _checkpoint.adopt_groups(self.param_groups, groups)
             self.defaults.update({name: groups[0][name] for name in SHARED})
-            _state.replace(self.state, states)
+            if self._captured:
+                _checkpoint.reuse_memory(self.state, states)
+            self.state.clear()
+            self.state.update(states)
         for hook in self._optimizer_load_state_dict_post_hooks.values():
             hook(self)
-
-    def _read_checkpoint(
-        self, saved: dict[str, Any]
-    ) -> tuple[list[dict[str, Any]], dict[Any, Any]]:
-        where = f"{self._rule}.load_state_dict"
-        if not {"state", "param_groups"} <= saved.keys():
-            raise ValueError(f"{where}: the checkpoint must have 'state' and 'param_groups'")
-        sizes = [
-            [len(g["params"]) for g in gs] for gs in (self.param_groups, saved["param_groups"])
-        ]
-        if sizes[0] != sizes[1]:
-            raise ValueError(f"{where}: the groups must have {sizes[0]} parameters, got {sizes[1]}")
-        pairs = list(zip(self.param_groups, saved["param_groups"], strict=True))
-        for name in self.defaults.keys() - _DEFAULTS.keys() - {"decoupled_weight_decay"}:
-            if any(name not in other for _, other in pairs):
-                raise ValueError(
-                    f"{where}: this is another optimizer's checkpoint: it lacks {name}"
-                )
-        groups = [own | other | {"params": own["params"]} for own, other in pairs]
-        self._check(groups)
-        stepper, states = self._stepper(groups), {}
-        keys = [key for _, other in pairs for key in other["params"]]
-        for i, (group, param) in enumerate((g, p) for g in groups for p in g["params"]):
-            if old := saved["state"].get(keys[i]):
-                new = _state.blank(stepper, group, param, i, {})
-                states[param] = _state.fill(new, old, f"{where}: params[{i}]", strict=True)
-        return groups, states
 
 
 def _to(value: Any, device: Any) -> Any:

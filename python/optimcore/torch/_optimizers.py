@@ -1,6 +1,6 @@
 """The optimizers. Their formulas and options are those of the classes in `optimcore`."""
 
-from typing import Any, Literal, Unpack
+from typing import Any, ClassVar, Literal, Unpack
 
 from .._types import Number
 from ._optimizer import Optimizer, TorchOptions
@@ -39,6 +39,7 @@ class AdamW(Optimizer):
     """`torch.optim.AdamW`, with the options of `optimcore.AdamW`."""
 
     _rule = "AdamW"
+    _constants: ClassVar = {"decoupled_weight_decay": True}
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""One parameter's state: making it, keeping it beside its parameter, and loading it."""
+"""One parameter's state: making it, keeping it beside its parameter, and filling it."""
 
 import math
 from collections.abc import Mapping
@@ -77,6 +77,8 @@ def fill(new: State, old: Mapping[str, Any], where: str, strict: bool) -> State:
                 raise ValueError(f"{where}.{key} is missing: int8 state does not convert")
             if key == "step" and old.get("momentum_buffer") is not None:
                 target.fill_(1)  # torch's SGD does not count, and only the first step differs.
+            elif key == "momentum_buffer" and "square_avg" not in new:
+                new["step"] = torch.zeros_like(new["step"])  # Momentum starts as in a first step.
             elif strict and key not in (*_MASTERS, "ema", "momentum_buffer", "step"):
                 raise ValueError(f"{where}.{key} is missing")
         elif key == "step":
@@ -109,35 +111,3 @@ def _copy(target: Array, value: Any, name: str) -> None:
     ):
         raise TypeError(f"{name} must be {target.dtype}, got {value.dtype}")
     copy_into(target, value)
-
-
-def for_saving(states: list[State]) -> list[State]:
-    """The same, with counts as torch's optimizers keep them: as floats on the CPU."""
-    saved = [dict(state) for state in states]
-    counted: dict[Any, list[State]] = {}
-    for state in saved:
-        step: Any = state.get("step")
-        if torch.is_tensor(step) and step.dtype == torch.int64:
-            counted.setdefault(step.device, []).append(state)
-    for some in counted.values():
-        for state, count in zip(some, torch.stack([s["step"] for s in some]).tolist(), strict=True):
-            dtype = torch.float32 if count <= 2**24 else torch.float64
-            state["step"] = torch.tensor(count, dtype=dtype, device="cpu")
-    return saved
-
-
-def replace(live: dict[Array, State], loaded: dict[Array, State]) -> None:
-    """Puts `loaded` in place of `live`, in the same memory where it fits, as a graph needs."""
-    for param, state in loaded.items():
-        for key, new in state.items():
-            old = live.get(param, {}).get(key)
-            if torch.is_tensor(old) and _form(old) == _form(new):
-                local(old).copy_(local(new))
-                state[key] = old
-    live.clear()
-    live.update(loaded)
-
-
-def _form(tensor: Array) -> tuple[object, ...]:
-    part = local(tensor)
-    return type(tensor), part.dtype, part.device, part.shape, part.stride()
