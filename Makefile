@@ -39,7 +39,7 @@ install: $(VENV)/has-demo
 
 # Builds the C++ example against an installed tree, and runs it.
 check-example: install
-	$(CMAKE) --install $(BUILD) --component cpp --prefix build/installed
+	$(CMAKE) --install $(BUILD) --component cpp --prefix build/installed > /dev/null
 	$(CONFIGURE) -S examples/cpp -B build/example -DCMAKE_PREFIX_PATH=$(abspath build/installed)
 	$(CMAKE) --build build/example
 	build/example/train

@@ -30,8 +30,10 @@ function(add_instruction_set name)
   target_sources(optimcore PRIVATE $<TARGET_OBJECTS:optimcore_${name}>)
 endfunction()
 
-add_instruction_set(baseline)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+# Sanitized loops take minutes to optimise, so there is one set of them, as written.
+add_instruction_set(baseline $<$<BOOL:${OPTIMCORE_SANITIZE}>:-O0>)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT OPTIMCORE_SANITIZE)
+  target_compile_definitions(optimcore_private INTERFACE OPTIMCORE_WITH_AVX)
   add_instruction_set(avx2 -mavx2 -mfma -mf16c)
   # GCC 12 warns about the undefined values inside its own AVX-512 intrinsics.
   add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c

@@ -9,7 +9,7 @@ namespace optimcore::detail::cpu {
 namespace {
 
 /// Each thread's share of the samples that are measured and then written while still in cache.
-constexpr std::int64_t kBatchElementsPerThread = 262144;
+constexpr std::int64_t kCachedElementsPerThread = 262144;
 
 void sum_channels(const GroupNormBackward& pass, int threads) {
   constexpr int kRun = 32;
@@ -49,7 +49,7 @@ void group_norm(Direction pass, int threads) {
   if (tiling.slots == 1 || !writes) {
     visit_samples(0, tiling.samples, {true, writes});
   } else {
-    const std::int64_t batch = 1 + threads * kBatchElementsPerThread / (sample_size + 1);
+    const std::int64_t batch = 1 + threads * kCachedElementsPerThread / (sample_size + 1);
     for (std::int64_t first = 0; first < tiling.samples; first += batch) {
       const std::int64_t count = std::min(batch, tiling.samples - first);
       visit_samples(first, count, {true, false});

@@ -15,7 +15,7 @@ using detail::cpu::Isa;
 constexpr std::array kNames = {"baseline", "avx2", "avx512"};
 
 Isa best_isa() {
-#if defined(__x86_64__)
+#ifdef OPTIMCORE_WITH_AVX
   __builtin_cpu_init();
   // Every CPU with AVX2 and FMA has F16C.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return Isa::baseline;

@@ -14,7 +14,7 @@ Isa current_isa();
 /// Returns `pick(isa)`, where `isa` is the current instruction set as a compile-time constant.
 template <class Pick>
 auto for_current_isa(Pick pick) {
-#if defined(__x86_64__)
+#ifdef OPTIMCORE_WITH_AVX
   const Isa isa = current_isa();
   if (isa == Isa::avx512) return pick(std::integral_constant<Isa, Isa::avx512>{});
   if (isa == Isa::avx2) return pick(std::integral_constant<Isa, Isa::avx2>{});

@@ -42,8 +42,8 @@ Optimizer<Options>::Optimizer(std::span<const Tensor> weights, std::vector<Optio
 
 template <class Options>
 void Optimizer<Options>::step(std::span<const Tensor> grads, StepOptions options) {
-  detail::Checker(detail::RuleFor<Options>::type::name, context_)
-      .length("grads", grads.size(), params_.size());
+  const detail::Checker check(detail::RuleFor<Options>::type::name, context_);
+  check.length("grads", grads.size(), params_.size());
   for (std::size_t i = 0; i < grads.size(); ++i) {
     const bool absent = grads[i].data == nullptr && grads[i].shape.size() == 0;
     params_[i].grad = absent ? std::nullopt : std::optional(grads[i]);

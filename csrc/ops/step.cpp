@@ -89,12 +89,12 @@ void detail::step_part(Part part, std::span<const Parameter> params,
   run(Update<Rule, Narrow>(executor, plan, decision));
 }
 
-#define OPTIMCORE_INSTANTIATE(Rule)                                                      \
-  template void detail::step_part(Part, std::span<const Parameter>,                      \
-                                  const std::vector<Rule::Options>&, const StepOptions&, \
-                                  const Context&);                                       \
-  template StateSpec state_spec(const Rule::Options&, DType);                            \
-  template void step(std::span<const Parameter>, const std::vector<Rule::Options>&,      \
+#define OPTIMCORE_INSTANTIATE(Rule)                                                              \
+  template void detail::step_part(Part, std::span<const Parameter>,                              \
+                                  const std::vector<detail::Rule::Options>&, const StepOptions&, \
+                                  const Context&);                                               \
+  template StateSpec state_spec(const detail::Rule::Options&, DType);                            \
+  template void step(std::span<const Parameter>, const std::vector<detail::Rule::Options>&,      \
                      const StepOptions&, const Context&);
 OPTIMCORE_RULES(OPTIMCORE_INSTANTIATE)
 
