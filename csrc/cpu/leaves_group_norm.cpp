@@ -55,8 +55,8 @@ class TileVisitor {
   OPTIMCORE_KERNEL void prefetch(int operand, std::int64_t index) const {
     const auto address =
         reinterpret_cast<std::uintptr_t>(pass_.item.data[operand]) + index * Row::kBytes;
-    __builtin_prefetch(reinterpret_cast<void*>(address), 0,
-                       2);  // NOLINT(performance-no-int-to-ptr)
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2);
   }
   OPTIMCORE_KERNEL void prefetch(std::int64_t index) const {
     prefetch(kInput, index);
