@@ -17,8 +17,8 @@ namespace {
 constexpr std::size_t kWord = 16;
 
 /// The range of bytes, in whole words, outside which `now` is as `before`.
-std::pair<std::size_t, std::size_t> changed(const std::vector<char>& now,
-                                            const std::vector<char>& before) {
+[[maybe_unused]] std::pair<std::size_t, std::size_t> changed(const std::vector<char>& now,
+                                                             const std::vector<char>& before) {
   std::size_t begin = 0;
   std::size_t end = now.size();
   if (before.size() != end) return {begin, end};
