@@ -2,6 +2,8 @@
 
 #include <pybind11/stl.h>
 
+#include <map>
+
 #include "bindings/bind.h"
 #include "optimcore/errors.h"
 
@@ -60,6 +62,15 @@ std::shared_ptr<void> allocate(const XLA_FFI_CallFrame& call, std::size_t bytes)
           }};
 }
 
+/// One for each call in a compiled program, which the address of its attributes tells apart. A
+/// wrong guess only costs time.
+Workspace* workspace_for(const void* site, Device device) {
+  constexpr std::size_t kMost = 256;
+  thread_local std::map<std::pair<const void*, int>, Workspace> kept;
+  if (kept.size() > kMost) kept.clear();
+  return &kept[{site, device.index()}];
+}
+
 template <bool kOnCuda>
 XLA_FFI_Error* handle(XLA_FFI_CallFrame* call) {
   if (call->extension_start != nullptr &&
@@ -102,6 +113,8 @@ Frame::Frame(const XLA_FFI_CallFrame& call, bool on_cuda) {
     context.stream = stream.stream;
     context.allocate = [&call](std::size_t bytes, Device) { return allocate(call, bytes); };
   }
+  in.reserve(call.args.size);
+  out.reserve(call.rets.size);
   for (const void* buffer : std::span(call.args.args, call.args.size))
     in.push_back(tensor_of(buffer, device));
   for (const void* buffer : std::span(call.rets.rets, call.rets.size))
@@ -117,6 +130,8 @@ Frame::Frame(const XLA_FFI_CallFrame& call, bool on_cuda) {
     if (name == "numbers") numbers = {static_cast<const double*>(array.data), array.size};
     if (name == "integers") integers = {static_cast<const std::int64_t*>(array.data), array.size};
   }
+  repeated.stream = context.stream;
+  repeated.workspace = workspace_for(integers.data(), device);
 }
 
 void bind_xla_handlers(pybind11::module_& module) {

@@ -21,6 +21,8 @@ struct Frame {
   std::span<const std::int64_t> integers;
   std::vector<Tensor> in, out;
   Context context;
+  /// For calls with many tensors and little scratch, which it keeps outside XLA's allocator.
+  Context repeated;
 
   Scalar scalar(std::size_t input) const {
     return {in.at(input).data, in[input].dtype, in[input].device};

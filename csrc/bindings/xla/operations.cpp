@@ -26,9 +26,9 @@ void convert(const Tensor& from, const Tensor& to, Context context) {
 }
 
 /// in: lr, the global norm, then the gradients, and then what `out` aliases.
-/// out: the counts, two sums for each weight, the weights, and each kind of moment in turn.
-/// numbers: max_grad_norm, then the packed groups.
-/// integers: the part, whether the norm is given, skip_nonfinite, and each weight's group.
+/// out: the counts, two sums for each weight if in parts, the weights, and each kind of moment in
+/// turn. numbers: max_grad_norm, then the packed groups. integers: the part, whether the norm is
+/// given, skip_nonfinite, and each weight's group.
 void step(Frame& f) {
   const auto part = static_cast<detail::Part>(f.integers[0]);
   const auto membership = f.integers.subspan(3);
@@ -65,7 +65,7 @@ void step(Frame& f) {
   }
   const auto rule = RuleBinding::named(f.operation);
   rule->unpack(f.numbers.subspan(1), f.scalar(0), storage);
-  rule->step(part, params, options, f.context);
+  rule->step(part, params, options, part == detail::Part::whole ? f.repeated : f.context);
 }
 
 /// integers: an encoded `UnitAxes`.
@@ -101,8 +101,7 @@ void clip_examples(Frame& f) {
 
 void run_operation(Frame& frame) {
   static const std::map<std::string_view, void (*)(Frame&)> kOperations = {
-      {"global_norm", [](Frame& f) { global_norm(f.in, f.out.at(0), f.numbers[0], f.context); }},
-      {"tensor_norms", [](Frame& f) { tensor_norms(f.in, f.out.at(0), f.numbers[0], f.context); }},
+      {"tensor_norms", [](Frame& f) { tensor_norms(f.in, f.out.at(0), f.numbers[0], f.repeated); }},
       {"unitwise_norm",
        [](Frame& f) { unitwise_norm(f.in.at(0), f.out.at(0), axes_in(f), f.context); }},
       {"clip", [](Frame& f) { clip(grads_in(f, f.out.size()), f.out, f.scalar(0), f.context); }},

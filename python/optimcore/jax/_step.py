@@ -48,9 +48,10 @@ def _local_step(
     *tensors, lr, norm, steps = arrays
     written, grads = tensors[:-count], tensors[-count:]
     counts = jnp.tile(jnp.stack([steps, jnp.zeros_like(steps)]), (count, 1))
-    sums = jnp.zeros((count, 2), _ffi.wide_dtype(*grads))
     spreads = [mesh_axes(axes, names) for names in own_names(grads)]
-    for part in (_FIRST, _SECOND) if rule.takes_norms and any(spreads) else (_WHOLE,):
+    in_parts = rule.takes_norms and any(spreads)
+    sums = jnp.zeros((count * in_parts, 2), _ffi.wide_dtype(*grads))
+    for part in (_FIRST, _SECOND) if in_parts else (_WHOLE,):
         integers = [part, *rule.flags, *membership]
         _, sums, *written = _ffi.call(
             rule.name,
