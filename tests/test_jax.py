@@ -147,6 +147,17 @@ def test_injected_hyperparameters():
         update(optax.inject_hyperparams(oj.adam)(0.5))
 
 
+def test_large_calls_give_results_and_errors():
+    tx, params = oj.sgd(1.0), [jnp.ones(5000)] * 130
+    moved, _ = jax.jit(tx.apply)(params, tx.init(params), params)
+    assert not any(p.any() for p in moved)
+    if jax.default_backend() == "cpu":  # Numbers on a GPU are not checked.
+        with pytest.raises(Exception, match="max_norm must be at least 0"):
+            jax.block_until_ready(
+                jax.jit(lambda c: oj.clip_by_global_norm(c).update(params, ()))(-1.0)
+            )
+
+
 def test_skipping_and_bfloat16():
     tx, params = oj.adam(0.25, skip_nonfinite=True), jnp.ones(3, BF16)
     state = tx.init(params)

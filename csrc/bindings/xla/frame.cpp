@@ -5,10 +5,14 @@
 #include <map>
 
 #include "bindings/bind.h"
+#include "bindings/xla/worker.h"
 #include "optimcore/errors.h"
 
 namespace optimcore::bindings {
 namespace {
+
+/// Less work than this takes no longer than handing it to another thread.
+constexpr std::int64_t kInlineElements = 1 << 17;
 
 /// Fills in what all of XLA's argument structs start with.
 template <class Args>
@@ -84,7 +88,14 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* call) {
   }
   try {
     Frame frame(*call, kOnCuda);
-    run_operation(frame);
+    std::int64_t elements = 0;
+    for (const Tensor& input : frame.in) elements += input.size();
+    if (!kOnCuda && elements > kInlineElements) {
+      Worker::run(std::packaged_task<void()>([&] { run_operation(frame); }));
+    } else {
+      frame.context.threads = frame.repeated.threads = 1;
+      run_operation(frame);
+    }
     return nullptr;
   } catch (const std::exception& error) {
     auto args = blank<XLA_FFI_Error_Create_Args>(XLA_FFI_Error_Create_Args_STRUCT_SIZE);
