@@ -13,13 +13,13 @@ PEERS = {"torch-fused": "torch clip + fused AdamW", "optax": "optax, jitted"}
 
 def speed(results: dict[str, Any], axes: Any) -> None:
     rows = [row for row in results["results"] if row["operation"] == "clip_adamw"]
+    models = list(dict.fromkeys(row["model"] for row in rows))
     for k, (peer, label) in enumerate(PEERS.items()):
         own = [row for row in rows if row["contender"] == peer]
-        bars = axes.bar(
-            np.arange(len(own)) + 0.4 * k - 0.2, [row["speed_up"] for row in own], 0.4, label=label
-        )
+        places = [models.index(row["model"]) + 0.4 * k - 0.2 for row in own]
+        bars = axes.bar(places, [row["speed_up"] for row in own], 0.4, label=label)
         axes.bar_label(bars, fmt="%.1f")
-        axes.set_xticks(range(len(own)), [row["model"] for row in own])
+    axes.set_xticks(range(len(models)), models)
     axes.axhline(1, color="grey", linewidth=0.8)
     axes.set(ylabel="times faster than", title=f"clip + AdamW on an {results['machine']['gpu']}")
 
