@@ -2,10 +2,11 @@
 
 #include <pybind11/stl.h>
 
-#include <map>
+#include <utility>
 
 #include "bindings/bind.h"
 #include "bindings/xla/worker.h"
+#include "ops/backend.h"
 #include "optimcore/errors.h"
 
 namespace optimcore::bindings {
@@ -66,16 +67,17 @@ std::shared_ptr<void> allocate(const XLA_FFI_CallFrame& call, std::size_t bytes)
           }};
 }
 
-/// One for each call in a compiled program, which the address of its attributes tells apart. A
-/// wrong guess only costs time.
-Workspace* workspace_for(const void* site, Device device) {
-  constexpr std::size_t kMost = 256;
-  thread_local std::map<std::pair<const void*, int>, Workspace> kept;
-  if (kept.size() > kMost) kept.clear();
-  return &kept[{site, device.index()}];
+/// Hands out the parts of a buffer, one after another.
+auto carving(const XLA_FFI_Buffer& buffer) {
+  return [&buffer, used = std::size_t{0}](std::size_t bytes, Device) mutable {
+    char* part = static_cast<char*>(buffer.data) + used;
+    used += detail::round_up(bytes, 16);
+    const bool fits = std::cmp_less_equal(used, buffer.dims[0]);
+    return std::shared_ptr<void>(std::shared_ptr<void>(), fits ? part : nullptr);
+  };
 }
 
-template <bool kOnCuda>
+template <bool kOnCuda, bool kReplayable>
 XLA_FFI_Error* handle(XLA_FFI_CallFrame* call) {
   if (call->extension_start != nullptr &&
       call->extension_start->type == XLA_FFI_Extension_Metadata) {
@@ -83,17 +85,17 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* call) {
         *reinterpret_cast<XLA_FFI_Metadata_Extension*>(call->extension_start)->metadata;
     // Nothing newer is used, and every release of JAX accepts this version.
     metadata.api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, 0, 1};
-    metadata.traits = 0;
+    metadata.traits = kReplayable ? XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE : 0;
     return nullptr;
   }
   try {
-    Frame frame(*call, kOnCuda);
+    Frame frame(*call, kOnCuda, kReplayable);
     std::int64_t elements = 0;
     for (const Tensor& input : frame.in) elements += input.size();
     if (!kOnCuda && elements > kInlineElements) {
       Worker::run(std::packaged_task<void()>([&] { run_operation(frame); }));
     } else {
-      frame.context.threads = frame.repeated.threads = 1;
+      frame.context.threads = 1;
       run_operation(frame);
     }
     return nullptr;
@@ -109,7 +111,8 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* call) {
 
 }  // namespace
 
-Frame::Frame(const XLA_FFI_CallFrame& call, bool on_cuda) {
+Frame::Frame(const XLA_FFI_CallFrame& call, bool on_cuda, bool replayable) {
+  const std::span results(call.rets.rets, call.rets.size - (replayable ? 1 : 0));
   Device device;
   if (on_cuda) {
     auto stream = blank<XLA_FFI_Stream_Get_Args>(XLA_FFI_Stream_Get_Args_STRUCT_SIZE);
@@ -123,12 +126,14 @@ Frame::Frame(const XLA_FFI_CallFrame& call, bool on_cuda) {
     device = Device::cuda(ordinal.device_ordinal);
     context.stream = stream.stream;
     context.allocate = [&call](std::size_t bytes, Device) { return allocate(call, bytes); };
+    if (replayable)
+      context.allocate = carving(*static_cast<XLA_FFI_Buffer*>(call.rets.rets[results.size()]));
   }
   in.reserve(call.args.size);
   out.reserve(call.rets.size);
   for (const void* buffer : std::span(call.args.args, call.args.size))
     in.push_back(tensor_of(buffer, device));
-  for (const void* buffer : std::span(call.rets.rets, call.rets.size))
+  for (const void* buffer : results)
     out.push_back(tensor_of(buffer, device));
   for (std::int64_t i = 0; i < call.attrs.size; ++i) {
     const std::string_view name(call.attrs.names[i]->ptr, call.attrs.names[i]->len);
@@ -141,13 +146,13 @@ Frame::Frame(const XLA_FFI_CallFrame& call, bool on_cuda) {
     if (name == "numbers") numbers = {static_cast<const double*>(array.data), array.size};
     if (name == "integers") integers = {static_cast<const std::int64_t*>(array.data), array.size};
   }
-  repeated.stream = context.stream;
-  repeated.workspace = workspace_for(integers.data(), device);
 }
 
 void bind_xla_handlers(pybind11::module_& module) {
-  module.def("xla_handler", [](bool on_cuda) {
-    return pybind11::capsule(reinterpret_cast<void*>(on_cuda ? &handle<true> : &handle<false>));
+  module.def("xla_handler", [](bool on_cuda, bool replayable) {
+    const auto plain = on_cuda ? &handle<true, false> : &handle<false, false>;
+    const auto with_scratch = on_cuda ? &handle<true, true> : &handle<false, true>;
+    return pybind11::capsule(reinterpret_cast<void*>(replayable ? with_scratch : plain));
   });
 }
 

@@ -14,15 +14,15 @@ namespace optimcore::bindings {
 /// Every call has the attributes `operation`, `numbers` and `integers`. optimcore/jax/_ffi.py sets
 /// them, and each operation says what they and its buffers mean.
 struct Frame {
-  Frame(const XLA_FFI_CallFrame& call, bool on_cuda);
+  /// XLA may record a `replayable` call in a CUDA graph. Memory from its allocator would be gone by
+  /// the replay, so such a call has one more result, which is its scratch.
+  Frame(const XLA_FFI_CallFrame& call, bool on_cuda, bool replayable);
 
   std::string_view operation;
   std::span<const double> numbers;
   std::span<const std::int64_t> integers;
   std::vector<Tensor> in, out;
   Context context;
-  /// For calls with many tensors and little scratch, which it keeps outside XLA's allocator.
-  Context repeated;
 
   Scalar scalar(std::size_t input) const {
     return {in.at(input).data, in[input].dtype, in[input].device};

@@ -65,7 +65,7 @@ void step(Frame& f) {
   }
   const auto rule = RuleBinding::named(f.operation);
   rule->unpack(f.numbers.subspan(1), f.scalar(0), storage);
-  rule->step(part, params, options, part == detail::Part::whole ? f.repeated : f.context);
+  rule->step(part, params, options, f.context);
 }
 
 /// integers: an encoded `UnitAxes`.
@@ -101,7 +101,7 @@ void clip_examples(Frame& f) {
 
 void run_operation(Frame& frame) {
   static const std::map<std::string_view, void (*)(Frame&)> kOperations = {
-      {"tensor_norms", [](Frame& f) { tensor_norms(f.in, f.out.at(0), f.numbers[0], f.repeated); }},
+      {"tensor_norms", [](Frame& f) { tensor_norms(f.in, f.out.at(0), f.numbers[0], f.context); }},
       {"unitwise_norm",
        [](Frame& f) { unitwise_norm(f.in.at(0), f.out.at(0), axes_in(f), f.context); }},
       {"clip", [](Frame& f) { clip(grads_in(f, f.out.size()), f.out, f.scalar(0), f.context); }},

@@ -15,7 +15,7 @@ if not hasattr(_core, "xla_handler"):
     raise ImportError("this optimcore was built without jaxlib, so it has no JAX support")
 
 # With the version, so that a compilation cache never serves another release's calls.
-_TARGET = f"optimcore_{_core.version}"
+_TARGETS = {False: f"optimcore_{_core.version}", True: f"optimcore_{_core.version}_replayable"}
 _FLOATS = ("float64", "float32", "float16", "bfloat16")
 #: XLA's time to compile a call grows faster than the number of its operands.
 _TENSORS_PER_CALL = 64
@@ -25,7 +25,14 @@ _TENSORS_PER_CALL = 64
 def _register() -> None:
     jax.devices()  # A handler that is refused before the backends start would break them.
     for platform in ("cpu", "CUDA"):
-        jax.ffi.register_ffi_target(_TARGET, _core.xla_handler(platform == "CUDA"), platform)
+        for replayable, target in _TARGETS.items():
+            handler = _core.xla_handler(platform == "CUDA", replayable)
+            jax.ffi.register_ffi_target(target, handler, platform)
+
+
+def scratch_for(tensors: Sequence[Array]) -> int:
+    """Bytes that hold the tables and partial sums of a step or a norm, with room to spare."""
+    return 4096 + sum(1024 + x.size // 256 for x in tensors)
 
 
 def call(
@@ -35,12 +42,19 @@ def call(
     numbers: Sequence[float] = (),
     integers: Sequence[int] = (),
     in_place: bool = False,
+    scratch: int = 0,
 ) -> list[Array]:
-    """`outputs` have shapes and dtypes. `in_place` passes them last, as arrays to write over."""
+    """`outputs` have shapes and dtypes. `in_place` passes them last, as arrays to write over.
+
+    A call that brings its `scratch` can be part of a CUDA graph, and then costs the host nothing.
+    """
     _register()
+    results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs]
+    if scratch:
+        results.append(jax.ShapeDtypeStruct((scratch,), np.uint8))
     run = jax.ffi.ffi_call(
-        _TARGET,
-        [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs],
+        _TARGETS[scratch > 0],
+        results,
         vmap_method="sequential",
         input_output_aliases={len(inputs) + i: i for i in range(len(outputs)) if in_place},
     )
@@ -51,7 +65,7 @@ def call(
             operation=operation,
             numbers=np.array(numbers or [0], np.float64),
             integers=np.array(integers or [0], np.int64),
-        )
+        )[: len(outputs)]
     )
 
 

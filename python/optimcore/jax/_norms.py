@@ -24,7 +24,7 @@ def _across(order: float, norms: Array, spread: tuple[str, ...]) -> Array:
 
 def _local_norms(order: float, axes: Axes, *arrays: Array) -> list[Array]:
     out = jax.ShapeDtypeStruct((len(arrays),), _ffi.wide_dtype(*arrays))
-    (norms,) = _ffi.call("tensor_norms", arrays, [out], [order])
+    (norms,) = _ffi.call("tensor_norms", arrays, [out], [order], scratch=_ffi.scratch_for(arrays))
     spreads = [mesh_axes(axes, names) for names in own_names(arrays)]
     return [combine_rows(norms, spreads, partial(_across, order))]
 

@@ -60,6 +60,7 @@ def _local_step(
             rule.numbers,
             integers,
             in_place=True,
+            scratch=0 if in_parts else _ffi.scratch_for(grads),
         )
         if part == _FIRST:
             sums = combine_rows(sums, spreads, jax.lax.psum)
