@@ -56,7 +56,7 @@ def main() -> None:
         losses = [[float(run.call()[0]) for _ in range(3)][-1] for run in runs.values()]
         if not abs(losses[1] / losses[0] - 1) < 0.01:
             sys.exit(f"{name}: the losses after three steps differ: {losses}")
-        seconds = median_seconds(runs, device, 9)
+        seconds = median_seconds(runs, device, 31)
         print(f"{name:5} {seconds['torch'] * 1e3:9.2f} {seconds['ours'] * 1e3:13.2f}")
 
 

@@ -38,8 +38,9 @@ def measure(
         expected = operation.expected(data)
         seconds: dict[str, float] = {}
         errors: dict[str, float] = {}
-        # A GPU is steady, and has no room for all contenders at once.
-        for heat in [[c] for c in chosen] if device == "cuda" else [chosen]:
+        # A GPU has no room for all copies of a large model, but there the host's drift is hidden.
+        apart = device == "cuda" and data.size > 200e6
+        for heat in [[c] for c in chosen] if apart else [chosen]:
             running = {c: operation.contenders[c](data) for c in heat}
             errors |= {c: first_call_error(running[c], expected, device) for c in heat}
             seconds |= median_seconds(

@@ -2,6 +2,7 @@
 
 import inspect
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -156,6 +157,26 @@ def test_large_calls_give_results_and_errors():
             jax.block_until_ready(
                 jax.jit(lambda c: oj.clip_by_global_norm(c).update(params, ()))(-1.0)
             )
+
+
+@pytest.mark.parametrize("shapes", [[(3_000_000,)], [(1,)] * 130, [(300, 500)] * 70], ids=len)
+def test_a_step_repeats_on_other_buffers_and_from_many_threads(shapes):
+    """On a GPU XLA records the step as a graph. On the CPU the calls share XLA's threads."""
+    tx = oj.lamb(0.1, weight_decay=0.01, max_grad_norm=1.0)
+    step = jax.jit(tx.apply, donate_argnums=(1, 2))
+
+    def largest_error(seed):
+        weights, grads = (random_arrays(2 * seed + k, shapes) for k in range(2))
+        params = [jnp.asarray(p).copy().block_until_ready() for p in weights]
+        state, right = tx.init(params), [p.astype(F64) for p in weights]
+        plain = oc.LAMB(right, 0.1, max_trust_ratio=None, max_grad_norm=1.0)
+        for _ in range(4):
+            params, state = step(grads, state, params)
+            plain.step([g.astype(F64) for g in grads])
+        return max(np.abs(p - r).max() for p, r in zip(map(np.asarray, params), right, strict=True))
+
+    with ThreadPoolExecutor(3) as pool:
+        assert max(pool.map(largest_error, range(3))) < 1e-4
 
 
 def test_skipping_and_bfloat16():

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
+from torch.optim import optimizer as hooks
 from torch.testing import assert_close
 
 import optimcore as oc
@@ -90,6 +91,38 @@ def test_closures_hooks_and_empty_groups():
         assert opt.step(lambda: backward(model, 0)) == loss
     assert calls == ["pre", "post"] * 2
     assert not opt.last_step.skipped
+
+
+@pytest.mark.parametrize("when", ["pre", "post"])
+@pytest.mark.parametrize("everywhere", [False, True])
+def test_any_hook_fires_alone(when, everywhere):
+    opt, calls = ot.SGD(network().parameters()), []
+    register = (
+        getattr(hooks, f"register_optimizer_step_{when}_hook")
+        if everywhere
+        else getattr(opt, f"register_step_{when}_hook")
+    )
+    with register(lambda *given: calls.append(given)):
+        opt.step(closure=None)
+    opt.step()
+    assert calls == [(opt, (opt,), {"closure": None})]
+
+
+def test_the_profiler_sees_a_step():
+    opt = ot.SGD(network().parameters())
+    with torch.autograd.profiler.profile() as profile:
+        opt.step()
+    assert "Optimizer.step#SGD.step" in [event.name for event in profile.function_events]
+
+
+def test_adagrad_shares_its_state_between_processes():
+    p = torch.zeros(2)
+    opt = ot.Adagrad([p], lr=1, initial_accumulator_value=9)
+    opt.share_memory()
+    p.grad = torch.full((2,), 4.0)
+    opt.step()
+    assert all(tensor.is_shared() for tensor in opt.state[p].values())
+    assert_close(p, torch.full((2,), -0.8))
 
 
 def test_a_parameter_listed_twice_counts_once():

@@ -24,7 +24,7 @@ ArrayKind classify(py::handle type) {
   kind.refusal = found.attr("refusal").cast<std::string>();
   kind.immutable = found.attr("immutable").cast<std::string>();
   const auto library = kind.library.attr("name").cast<std::string>();
-  kind.first_class = py::hasattr(kind.library, "empty");
+  kind.first_class = py::hasattr(kind.library, "allocator");
   kind.is_numpy = library == "numpy";
   kind.is_torch = library == "torch";
   if (kind.is_torch) kind.is_neg = type.attr("is_neg");
@@ -64,12 +64,10 @@ void read_numpy(py::handle object, Tensor& out, const Checker& check, Name name)
   out.strides.assign(array.strides(), array.ndim());
 }
 
-/// A torch tensor whose storage was freed exports its offset as if that were an address. Asking
-/// costs time, so only an address low enough to be an offset is questioned.
 void check_torch_storage(py::handle tensor, const Tensor& view, const Checker& check, Name name) {
   static const py::handle kStorageOffset = interned("storage_offset");
   const auto address = reinterpret_cast<std::uintptr_t>(view.data);
-  if (address >= std::uintptr_t{1} << 40 || view.size() == 0) return;
+  if (!may_be_an_offset(view.data) || view.size() == 0) return;
   if (address == tensor.attr(kStorageOffset)().cast<std::uintptr_t>() * size_of(view.dtype)) {
     check.fail(name, "has no memory: its storage was freed, or never allocated");
   }
@@ -85,22 +83,16 @@ py::object call_with(py::handle function, py::handle argument) {
   return py::reinterpret_steal<py::object>(result);
 }
 
-const ArrayKind& kind_of(py::handle object) {
+const ArrayKind& kind_of_type(PyTypeObject* type) {
   // Never destroyed, because it holds Python objects. The types in it are kept alive too.
   static auto& kinds = *new std::unordered_map<PyTypeObject*, ArrayKind>;
-  // Two, because parameters and their gradients take turns.
-  static std::array<std::pair<PyTypeObject*, const ArrayKind*>, 2> recent;
-  PyTypeObject* type = Py_TYPE(object.ptr());
-  for (const auto& [known, kind] : recent) {
-    if (known == type) return *kind;
-  }
-  auto found = kinds.find(type);
-  if (found == kinds.end()) {
-    ArrayKind kind = classify(py::type::handle_of(object).inc_ref());
-    found = kinds.emplace(type, std::move(kind)).first;
-  }
-  recent = {{{type, &found->second}, recent[0]}};
-  return found->second;
+  if (const auto found = kinds.find(type); found != kinds.end()) return found->second;
+  ArrayKind kind = classify(py::handle(reinterpret_cast<PyObject*>(type)).inc_ref());
+  return kinds.emplace(type, std::move(kind)).first->second;
+}
+
+bool is_negated(py::handle array, const ArrayKind& kind) {
+  return kind.is_torch && call_with(kind.is_neg, array).ptr() == Py_True;
 }
 
 void refuse(py::error_already_set& error, const Checker& check, Name name) {

@@ -20,7 +20,28 @@ struct ArrayKind {
   const DLPackExchangeAPI* exchange = nullptr;
 };
 
-const ArrayKind& kind_of(py::handle object);
+const ArrayKind& kind_of_type(PyTypeObject* type);
+
+inline const ArrayKind& kind_of(py::handle object) {
+  // Two, because parameters and their gradients take turns.
+  static constinit std::array<std::pair<PyTypeObject*, const ArrayKind*>, 2> recent;
+  PyTypeObject* type = Py_TYPE(object.ptr());
+  for (const auto& [known, kind] : recent) {
+    if (known == type) return *kind;
+  }
+  const ArrayKind& kind = kind_of_type(type);
+  recent = {{{type, &kind}, recent[0]}};
+  return kind;
+}
+
+/// DLPack drops torch's lazy negation.
+bool is_negated(py::handle array, const ArrayKind& kind);
+
+/// A torch tensor whose storage was freed exports its offset as if that were an address. Asking
+/// costs time, so only an address this low is questioned.
+inline bool may_be_an_offset(const void* data) {
+  return reinterpret_cast<std::uintptr_t>(data) < std::uintptr_t{1} << 40;
+}
 
 /// Fills `out`. What must be held, beside `array`, for the view to stay valid is returned.
 py::object read_array(py::handle array, const ArrayKind& kind, Tensor& out, const Checker& check,

@@ -13,6 +13,13 @@ py::tuple to_tuple(const Dims& dims) {
   return tuple;
 }
 
+py::tuple strides_in_elements(const Tensor& tensor) {
+  py::tuple tuple(tensor.strides.size());
+  for (std::size_t axis = 0; axis < tensor.strides.size(); ++axis)
+    tuple[axis] = tensor.strides[axis] / size_of(tensor.dtype);
+  return tuple;
+}
+
 Call::Call(const char* operation, Paths paths, Workspace* workspace)
     : check_(operation, context_), paths_(std::move(paths)) {
   context_.workspace = workspace;
@@ -49,10 +56,7 @@ const ArrayKind& Call::resolve(py::handle& array, Use use, Name name) {
   if (!kind.refusal.empty()) check_.fail<TypeError>(name, kind.refusal);
   if (use == Use::write || use == Use::rescale) {
     if (!kind.immutable.empty()) check_.fail(name, "cannot be written to: " + kind.immutable);
-    if (kind.is_torch) {
-      written_torch_.push_back(array);
-      torch_ = &kind;
-    }
+    note_write(array, kind);
   }
   if (kind.unwrap) {
     const auto [inner, is_shard] = kind.unwrap(array).cast<std::pair<py::object, bool>>();
@@ -60,9 +64,8 @@ const ArrayKind& Call::resolve(py::handle& array, Use use, Name name) {
     array = held_.emplace_back(inner);
     return resolve(array, use, name);
   }
-  // DLPack drops torch's lazy negation.
   const bool sign_matters = use == Use::read || use == Use::write;
-  if (kind.is_torch && sign_matters && call_with(kind.is_neg, array).ptr() == Py_True) {
+  if (sign_matters && is_negated(array, kind)) {
     if (use == Use::write) check_.fail(name, "cannot be written to: it is a lazily negated view");
     array = held_.emplace_back(array.attr("resolve_neg")());
     return kind_of(array);
@@ -76,14 +79,16 @@ void Call::read(py::handle array, Use use, Name name, Tensor& out) {
     if (py::object capsule = read_array(array, kind, out, check_, name)) {
       held_.push_back(std::move(capsule));
     }
-    if (!libraries_.empty() && libraries_[0] == &kind) return;
-    if (libraries_.empty()) device_ = out.device;
-    const auto same = [&](const ArrayKind* other) { return other->library.is(kind.library); };
-    if (out.device == device_ && std::ranges::none_of(libraries_, same))
-      libraries_.push_back(&kind);
+    note_library(kind, out);
   } catch (py::error_already_set& error) {
     refuse(error, check_, name);
   }
+}
+
+void Call::add_library(const ArrayKind& kind, Device device) {
+  if (libraries_.empty()) device_ = device;
+  const auto same = [&](const ArrayKind* other) { return other->library.is(kind.library); };
+  if (device == device_ && std::ranges::none_of(libraries_, same)) libraries_.push_back(&kind);
 }
 
 void Call::require_whole(const char* advice) const {
@@ -119,10 +124,10 @@ Result Call::empty(Tensor layout) {
     buffer.tensor.data = buffer.memory.get();
     return {py::cast(buffer), buffer.tensor};
   }
-  static const py::handle kEmpty = interned("empty");
-  Result result{leader.library.attr(kEmpty)(to_tuple(layout.shape), to_tuple(layout.strides),
-                                            static_cast<int>(layout.dtype), device_.index()),
-                {}};
+  static const py::handle kAllocator = interned("allocator");
+  const py::object allocator =
+      leader.library.attr(kAllocator)(static_cast<int>(layout.dtype), device_.index());
+  Result result{allocator(to_tuple(layout.shape), strides_in_elements(layout)), {}};
   read_array(result.array, kind_of(result.array), result.tensor, check_, {"a new array"});
   if (!device_.is_cuda()) {
     detail::ask_for_huge_pages(result.tensor.data, layout.size() * size_of(layout.dtype));

@@ -37,6 +37,11 @@ class Call {
 
   /// The view is valid while the call lives and the caller holds `array`.
   void read(py::handle array, Use use, Name name, Tensor& out);
+  /// The same for an array whose `view`, from an earlier `read`, is known still to hold.
+  void take_as_read(py::handle array, const ArrayKind& kind, Use use, const Tensor& view) {
+    if (use == Use::write) note_write(array, kind);
+    note_library(kind, view);
+  }
   /// Has `array`'s library lead, on `device`, in a call that has read nothing yet.
   void adopt(py::handle array, Device device) {
     libraries_.push_back(&resolve(array, Use::measure, {"params"}));
@@ -67,6 +72,16 @@ class Call {
 
  private:
   const ArrayKind& resolve(py::handle& array, Use use, Name name);
+  void note_write(py::handle array, const ArrayKind& kind) {
+    if (!kind.is_torch) return;
+    written_torch_.push_back(array);
+    torch_ = &kind;
+  }
+  void note_library(const ArrayKind& kind, const Tensor& view) {
+    if (libraries_.empty() || !libraries_[0]->library.is(kind.library))
+      add_library(kind, view.device);
+  }
+  void add_library(const ArrayKind& kind, Device device);
   std::shared_ptr<void> scratch(std::size_t bytes);
   void* stream_of(const ArrayKind& kind) const;
 
@@ -82,6 +97,7 @@ class Call {
 };
 
 py::tuple to_tuple(const Dims& dims);
+py::tuple strides_in_elements(const Tensor& tensor);
 
 inline Call::Paths paths_in(const Tree* tree) {
   return [tree](std::size_t leaf) { return tree->path(leaf); };

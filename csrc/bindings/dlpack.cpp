@@ -62,13 +62,9 @@ py::capsule export_buffer(const Buffer& buffer) {
     tensor.strides[axis] /= size_of(tensor.dtype);
   }
   Managed& managed = owner->managed;
-  managed.dl_tensor = {tensor.data,
-                       to_dlpack(tensor.device),
-                       static_cast<std::int32_t>(tensor.shape.size()),
-                       kDTypes[static_cast<std::size_t>(tensor.dtype)],
-                       tensor.shape.begin(),
-                       tensor.strides.begin(),
-                       0};
+  managed.dl_tensor = dlpack_header(tensor);
+  managed.dl_tensor.shape = tensor.shape.begin();
+  managed.dl_tensor.strides = tensor.strides.begin();
   managed.manager_ctx = owner;
   managed.deleter = [](Managed* self) { delete static_cast<Owner*>(self->manager_ctx); };
   if constexpr (kHasVersion) managed.version = {DLPACK_MAJOR_VERSION, 0};
@@ -81,6 +77,15 @@ py::capsule export_buffer(const Buffer& buffer) {
 }
 
 }  // namespace
+
+DLTensor dlpack_header(const Tensor& tensor) {
+  DLTensor header{};
+  header.data = tensor.data;
+  header.device = to_dlpack(tensor.device);
+  header.ndim = static_cast<std::int32_t>(tensor.shape.size());
+  header.dtype = kDTypes[static_cast<std::size_t>(tensor.dtype)];
+  return header;
+}
 
 void from_dlpack(const DLTensor& source, Tensor& out, const Checker& check, Name name) {
   if (source.ndim < 0 || (source.ndim > 0 && source.shape == nullptr)) {

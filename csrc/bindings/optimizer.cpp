@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/bind.h"
+#include "bindings/rereader.h"
 #include "bindings/rule_binding.h"
 #include "bindings/state.h"
 #include "bindings/values.h"
@@ -90,7 +91,8 @@ class Engine {
     if ((options.max_grad_norm || options.skip_nonfinite) && !options.grad_norm)
       call.require_whole("pass the whole norm as grad_norm");
     options.step_count = state_.step_count();
-    return answers_.step(call, *rule_, params_, options);
+    return rereader_.finish(workspace_,
+                            [&] { return answers_.step(call, *rule_, params_, options); });
   }
 
   py::object averages() const {
@@ -114,6 +116,7 @@ class Engine {
   void reset() {
     Call call(rule_->name(), paths_in(tree_.get()));
     anchor(call);
+    rereader_.begin();  // The views are about to change behind its back.
     for (std::size_t i = 0; i < params_.size(); ++i) {
       if (!params_[i].ema) continue;
       call.read(tree_->leaves()[i], Use::read, {"params", i}, params_[i].value);
@@ -149,12 +152,14 @@ class Engine {
 
   /// Pointers are read afresh at every step: a tensor's memory can be swapped under it.
   void read_tensors(Call& call, const Leaves& grads) {
+    rereader_.begin();
+    rereader_.note(params_.size());
     for (std::size_t i = 0; i < params_.size(); ++i) {
       Parameter& param = params_[i];
       const bool steps = !grads[i].is_none();
       if (steps || i == 0) {
-        call.read(tree_->leaves()[i], steps ? Use::write : Use::measure, {"params", i},
-                  param.value);
+        rereader_.read(call, tree_->leaves()[i], steps ? Use::write : Use::measure, {"params", i},
+                       param.value);
       }
       if (!steps) {
         param.grad.reset();
@@ -165,7 +170,8 @@ class Engine {
                                                         ", got " +
                                                         detail::to_text(param.value.dtype));
       }
-      call.read(grads[i], Use::read, {"grads", i}, param.grad ? *param.grad : param.grad.emplace());
+      rereader_.read(call, grads[i], Use::read, {"grads", i},
+                     param.grad ? *param.grad : param.grad.emplace());
     }
     check_device(call);
   }
@@ -192,6 +198,7 @@ class Engine {
   std::vector<DType> dtypes_;         ///< What each parameter's state was made for.
   std::vector<detail::Needs> needs_;  ///< What each group was given.
   State state_;
+  Rereader rereader_;
   StepAnswers answers_;
   Workspace workspace_;
 };

@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/bind.h"
+#include "bindings/rereader.h"
 #include "bindings/rule_binding.h"
 #include "bindings/values.h"
 
@@ -58,7 +59,7 @@ class Stepper {
     detail::each_slot(spec, blank, [&](const auto& slot, auto& /*place*/, SlotKind kind) {
       if (!slot) return;
       const Tensor layout = detail::slot_layout(blank.value, *slot, kind);
-      found.append(py::make_tuple(key(*slot), to_tuple(layout.shape), to_tuple(layout.strides),
+      found.append(py::make_tuple(key(*slot), to_tuple(layout.shape), strides_in_elements(layout),
                                   static_cast<int>(slot->dtype)));
     });
     return found;
@@ -70,6 +71,7 @@ class Stepper {
                   const py::object& grad_scale, const py::object& grad_norm,
                   const py::object& skip_if, const py::object& reduce) {
     Call call(rule_->name(), {}, &workspace_);
+    rereader_.begin();
     if (!list_parameters(call, groups, grads)) return py::none();
     StepOptions options = read_groups(call, groups);
     if (!read_state(call, state, groups.size(), grads.is_none())) return py::none();
@@ -78,7 +80,8 @@ class Stepper {
     if (!grad_norm.is_none()) options.grad_norm = read_scalar(call, grad_norm, {"grad_norm"});
     if (!skip_if.is_none()) options.skip_if = read_scalar(call, skip_if, {"found_inf"});
     call.reduce_with(reduce);
-    return answers_.step(call, *rule_, params_, options);
+    return rereader_.finish(workspace_,
+                            [&] { return answers_.step(call, *rule_, params_, options); });
   }
 
  private:
@@ -106,13 +109,13 @@ class Stepper {
   /// A DTensor's own part. The adapter has seen to the placements.
   static py::handle local(Call& call, py::handle tensor) {
     static const py::handle kLocal = interned("_local_tensor");
-    return call.hold(kind_of(tensor).unwrap ? py::getattr(tensor, kLocal) : tensor);
+    return kind_of(tensor).unwrap ? call.hold(py::getattr(tensor, kLocal)) : call.hold(tensor);
   }
 
   bool list_parameters(Call& call, const py::list& groups, const py::object& grads) {
     static const py::handle kParams = interned("params");
     static const py::handle kGrad = interned("grad");
-    call.expect(6 * owners_.size());
+    call.expect(7 * owners_.size());
     owners_.clear();
     for (std::size_t g = 0; g < groups.size(); ++g) {
       for (const py::handle owner : py::list(groups[g][kParams])) {
@@ -127,15 +130,17 @@ class Stepper {
           continue;
         }
         if (grads.is_none() && kind_of(owner).unwrap) return false;
-        call.read(local(call, owner), Use::write, {"params", i}, param.value);
+        rereader_.read(call, local(call, owner), Use::write, {"params", i}, param.value);
         if (param.value.device != call.device()) return false;
         if (!detail::is_floating(param.value.dtype))
           call.check().floating({"params", i}, param.value);
-        call.read(local(call, grad), Use::read, {"grads", i},
-                  param.grad ? *param.grad : param.grad.emplace());
+        rereader_.read(call, local(call, grad), Use::read, {"grads", i},
+                       param.grad ? *param.grad : param.grad.emplace());
       }
+      rereader_.note(owners_.size());
     }
     params_.resize(owners_.size());
+    counts_.resize(owners_.size());
     return std::ranges::any_of(params_,
                                [](const Parameter& param) { return param.grad.has_value(); });
   }
@@ -147,7 +152,6 @@ class Stepper {
     StateFinder finder(state);
     StateSpec spec;
     std::pair specified(groups, DType::float32);
-    Tensor count;
     bool ready = true;
     for (std::size_t i = 0; i < params_.size() && ready; ++i) {
       Parameter& param = params_[i];
@@ -160,13 +164,14 @@ class Stepper {
       const auto read = [&](Slot slot, Tensor& out) {
         const py::handle found = PyDict_GetItemWithError(own.ptr(), key(slot).ptr());
         if (found && kind_of(found).is_torch) {
-          call.read(local(call, found), Use::measure, {"params", i, slot.name}, out);
+          rereader_.read(call, local(call, found), Use::measure, {"params", i, slot.name}, out);
           if (out.dtype == slot.dtype && out.device == call.device()) return;
         }
         if (!may_decline)
           call.check().fail({"params", i, slot.name}, "is missing, or of another dtype or device");
         ready = false;
       };
+      Tensor& count = counts_[i];
       read({"step", DType::int64}, count);
       if (ready && count.shape.size() != 0) call.check().shape({"params", i, "step"}, count, {});
       param.step = static_cast<std::int64_t*>(count.data);
@@ -214,6 +219,8 @@ class Stepper {
   std::vector<Key> keys_;
   std::vector<py::handle> owners_;  ///< Held by the call.
   std::vector<Parameter> params_;
+  std::vector<Tensor> counts_;
+  Rereader rereader_;
   StepAnswers answers_;
   Workspace workspace_;
 };

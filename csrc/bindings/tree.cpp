@@ -27,7 +27,10 @@ std::string type_name(py::handle object) { return Py_TYPE(object.ptr())->tp_name
 
 Tree::Tree(py::handle root, std::string label, py::handle wrapper)
     : label_(std::move(label)), wrapper_(wrapper) {
-  if (is_sequence(root)) nodes_.reserve(length(root) + 1);
+  const std::size_t expected = is_sequence(root) ? length(root) : 0;
+  nodes_.reserve(expected + 1);
+  leaf_nodes_.reserve(expected);
+  leaves_.reserve(expected);
   flatten(root, kNoParent, 0, 0);
 }
 
@@ -44,7 +47,8 @@ void Tree::flatten(py::handle object, std::size_t parent, std::size_t position, 
     return;
   }
   const std::size_t node = nodes_.size();
-  nodes_.push_back({.parent = parent, .position = position, .type = {}, .keys = {}});
+  nodes_.emplace_back().parent = parent;
+  nodes_[node].position = position;
   if (is_sequence(object) || PyDict_Check(object.ptr())) {
     const py::object keys = is_sequence(object) ? py::object() : keys_of(object);
     const std::size_t children = length(keys ? py::handle(keys) : object);

@@ -58,6 +58,7 @@ class Crowding {
 };
 
 thread_local Crowding crowding;
+thread_local detail::cpu::Team* borrowed = nullptr;
 
 }  // namespace
 
@@ -77,29 +78,39 @@ int detail::cpu::thread_count(int requested) {
   return std::min(count > 0 ? count : omp_get_max_threads(), kMaxThreads);
 }
 
+detail::cpu::Team::Team() { borrowed = this; }
+detail::cpu::Team::~Team() { borrowed = nullptr; }
+
 void detail::cpu::parallel_for(std::uint32_t count, Split split,
                                const std::function<void(std::uint32_t, std::uint32_t)>& run) {
   if (split.threads == 1 || count <= 1 || split.elements <= kSerialElements ||
-      crowding.favours_serial(split.elements)) {
+      (borrowed == nullptr && crowding.favours_serial(split.elements))) {
     return run(0, count);
   }
   const std::int64_t rounds = 1 + split.elements / kRunElements / split.threads;
   const std::int64_t runs = std::min<std::int64_t>(count, rounds * split.threads);
   std::atomic<std::int64_t> taken = 0;
+  // Returns how many runs it took.
+  const auto share = [&](int member, int team) {
+    std::int64_t done = 0;
+    // A thread's first run is fixed, so small models stay in the same core's cache.
+    for (std::int64_t turn = member; turn < runs; turn = team + taken++, ++done) {
+      const std::int64_t k = split.backwards && rounds > 1 ? runs - 1 - turn : turn;
+      run(static_cast<std::uint32_t>(count * k / runs),
+          static_cast<std::uint32_t>(count * (k + 1) / runs));
+    }
+    return done;
+  };
+  if (borrowed != nullptr)
+    return borrowed->run(split.threads, [&](int member) { share(member, split.threads); });
+
   Clock::duration alone{};
   const Clock::time_point start = Clock::now();
   // Always the whole team: libgomp ends the threads that a smaller one leaves out.
 #pragma omp parallel num_threads(split.threads)
   {
     const Clock::time_point began = Clock::now();
-    const int team = omp_get_num_threads();
-    std::int64_t done = 0;
-    // A thread's first run is fixed, so small models stay in the same core's cache.
-    for (std::int64_t turn = omp_get_thread_num(); turn < runs; turn = team + taken++, ++done) {
-      const std::int64_t k = split.backwards && rounds > 1 ? runs - 1 - turn : turn;
-      run(static_cast<std::uint32_t>(count * k / runs),
-          static_cast<std::uint32_t>(count * (k + 1) / runs));
-    }
+    const std::int64_t done = share(omp_get_thread_num(), omp_get_num_threads());
     if (omp_get_thread_num() == 0) alone = (Clock::now() - began) * runs / done;
   }
   crowding.record(Clock::now() - start, alone);

@@ -1,4 +1,4 @@
-// Sharing work among OpenMP threads.
+// Sharing work among threads.
 #pragma once
 
 #include <cstdint>
@@ -19,5 +19,17 @@ struct Split {
 };
 void parallel_for(std::uint32_t count, Split split,
                   const std::function<void(std::uint32_t, std::uint32_t)>& run);
+
+/// Someone else's threads. While it exists, `parallel_for` on its thread uses them, not OpenMP's.
+class Team {
+ public:
+  Team();
+  Team(const Team&) = delete;
+  Team& operator=(const Team&) = delete;
+  virtual ~Team();
+
+  /// Returns when `share(member)` has run once for each member. `size` is the same every time.
+  virtual void run(int size, const std::function<void(int)>& share) = 0;
+};
 
 }  // namespace optimcore::detail::cpu

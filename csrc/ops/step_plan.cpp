@@ -51,6 +51,36 @@ class Overwriter {
   std::uint64_t difference_ = 0;
 };
 
+/// These write a signature over `words`, and return whether it is the same.
+bool sign(std::span<const Needs> needs, std::vector<std::uint64_t>& words) {
+  Overwriter signature(words);
+  for (const auto& [moments, storage] : needs) {
+    for (const char* name : moments) signature.put(name);
+    signature.put(static_cast<std::uint64_t>(storage.weight_update) << 16 |
+                  static_cast<std::uint64_t>(storage.state_dtype) << 8 |
+                  (storage.ema_decay ? 1U : 0U));
+  }
+  return signature.finish_unchanged();
+}
+
+bool sign(std::span<const Parameter> params, std::vector<std::uint64_t>& words) {
+  Overwriter signature(words);
+  for (const Parameter& param : params) {
+    signature.put(param.value);
+    signature.put(param.grad ? param.group + 1 : 0);
+    if (!param.grad) continue;
+    signature.put(*param.grad, 15);  // Its alignment decides which loops it takes.
+    signature.put(param.step);
+    std::uint64_t present = 0;
+    each_slot({}, param, [&](const auto& /*slot*/, const std::optional<Tensor>& tensor, SlotKind) {
+      present = 2 * present + (tensor ? 1 : 0);
+      if (tensor) signature.put(*tensor);
+    });
+    signature.put(present);
+  }
+  return signature.finish_unchanged();
+}
+
 /// The results of a step, which are somewhere else each time.
 void add_results(Checker& check, Footprint& footprint, const StepOptions& options) {
   if (options.norm_out) {
@@ -68,7 +98,8 @@ void StepPlan::update(Checker& check, std::span<const Parameter> params,
   if (params.empty()) check.fail({"params"}, "must hold at least one tensor");
   check.floating({"params", 0}, params[0].value);
   const bool was_valid = std::exchange(valid_, false);
-  if (note_signature(params, needs) && was_valid && follow_gradients(params)) {
+  const bool same_params = std::exchange(known_unchanged, false) || sign(params, params_signature_);
+  if (sign(needs, needs_signature_) && same_params && was_valid && follow_gradients(params)) {
     valid_ = true;
     Footprint results(check, 3);
     add_results(check, results, options);
@@ -82,31 +113,6 @@ void StepPlan::update(Checker& check, std::span<const Parameter> params,
   add_results(check, footprint, options);
   footprint.check_disjoint();
   valid_ = true;
-}
-
-bool StepPlan::note_signature(std::span<const Parameter> params, std::span<const Needs> needs) {
-  Overwriter signature(signature_);
-  signature.put(needs.size());
-  for (const auto& [moments, storage] : needs) {
-    for (const char* name : moments) signature.put(name);
-    signature.put(static_cast<std::uint64_t>(storage.weight_update) << 16 |
-                  static_cast<std::uint64_t>(storage.state_dtype) << 8 |
-                  (storage.ema_decay ? 1U : 0U));
-  }
-  for (const Parameter& param : params) {
-    signature.put(param.value);
-    signature.put(param.grad ? param.group + 1 : 0);
-    if (!param.grad) continue;
-    signature.put(*param.grad, 15);  // Its alignment decides which loops it takes.
-    signature.put(param.step);
-    std::uint64_t present = 0;
-    each_slot({}, param, [&](const auto& /*slot*/, const std::optional<Tensor>& tensor, SlotKind) {
-      present = 2 * present + (tensor ? 1 : 0);
-      if (tensor) signature.put(*tensor);
-    });
-    signature.put(present);
-  }
-  return signature.finish_unchanged();
 }
 
 /// False if a gradient has moved to a place that needs a closer look.

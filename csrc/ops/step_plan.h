@@ -18,12 +18,14 @@ class StepPlan {
   void update(Checker& check, std::span<const Parameter> params, std::span<const Needs> needs,
               const StepOptions& options);
 
+  /// A caller's promise, for one update, that nothing else in `params` has changed since the last.
+  bool known_unchanged = false;
+
   Worklist<kStepOperands> work;
   std::vector<Member> members;
   std::vector<NarrowMember> narrow_members;  ///< Empty in a plain step.
 
  private:
-  bool note_signature(std::span<const Parameter> params, std::span<const Needs> needs);
   bool follow_gradients(std::span<const Parameter> params);
   bool is_clear(Span span) const;
   void list_work(Checker& check, Footprint& footprint, std::span<const Parameter> params,
@@ -32,7 +34,8 @@ class StepPlan {
   void list_narrow(Checker& check, std::size_t i, const Parameter& param, const StateSpec& spec);
 
   bool valid_ = false;
-  std::vector<std::uint64_t> signature_;  ///< All that the plan depends on but those addresses.
+  /// All that the plan depends on but those addresses.
+  std::vector<std::uint64_t> needs_signature_, params_signature_;
   Territory written_;
   std::vector<Span> gradients_;
 };

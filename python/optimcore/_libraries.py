@@ -1,7 +1,8 @@
 """What the extension needs to know about each array library. None of them is imported first here.
 
 A library has `export(array)`, which gives a DLPack capsule, and `stream(device)`. One whose
-allocator we know has `empty`; any other gets our own memory through `adopt`.
+allocator we know has `allocator(dtype, device)`, which gives a function of a shape and strides in
+elements. Any other gets our own memory through `adopt`.
 """
 
 import contextlib
@@ -24,15 +25,19 @@ _DLPACK_LEGACY_STREAM = 1
 _DLPACK_NO_ORDERING = -1
 
 Dims = tuple[int, ...]
+Allocator = Callable[[Dims, Dims], Array]
 
 
 class Numpy:
     name = "numpy"
 
-    def empty(self, shape: Dims, strides: Dims, dtype: int, device: int) -> Array:
+    def allocator(self, dtype: int, device: int) -> Allocator:
+        return functools.partial(self._empty, np.dtype(_DTYPES[dtype]))
+
+    def _empty(self, dtype: Any, shape: Dims, strides: Dims) -> Array:
         if len(shape) <= 1:
-            return np.empty(shape, _DTYPES[dtype])
-        return np.ndarray(shape, _DTYPES[dtype], strides=strides)
+            return np.empty(shape, dtype)
+        return np.ndarray(shape, dtype, strides=[s * dtype.itemsize for s in strides])
 
 
 class Torch:
@@ -41,7 +46,7 @@ class Torch:
     def __init__(self) -> None:
         self._torch = torch = sys.modules["torch"]
         self.dtypes = [getattr(torch, name) for name in _DTYPES]
-        self._device = functools.cache(lambda i: torch.device("cpu" if i < 0 else f"cuda:{i}"))
+        self.allocator = functools.cache(self._allocator)
         # `Tensor.__dlpack__` is ten times slower, and refuses tensors that require a gradient.
         self.export = torch.utils.dlpack.to_dlpack
         # Makes a backward pass through the old values fail, as after torch's own operations.
@@ -49,10 +54,9 @@ class Torch:
         takes_lists = torch.__version__ >= (2, 5)
         self.written = bump if takes_lists else lambda tensors: [bump(t) for t in tensors]
 
-    def empty(self, shape: Dims, strides: Dims, dtype: int, device: int) -> Array:
-        kind = self.dtypes[dtype]
-        steps = [stride // kind.itemsize for stride in strides] if strides else strides
-        return self._torch.empty_strided(shape, steps, dtype=kind, device=self._device(device))
+    def _allocator(self, dtype: int, device: int) -> Allocator:
+        place = self._torch.device("cpu" if device < 0 else f"cuda:{device}")
+        return functools.partial(self._torch.empty_strided, dtype=self.dtypes[dtype], device=place)
 
     def stream(self, device: int) -> int:
         return int(self._torch.cuda.current_stream(device).cuda_stream)
@@ -68,7 +72,10 @@ class CuPy:
     def export(self, array: Array) -> Any:
         return array.__dlpack__(stream=_DLPACK_NO_ORDERING)
 
-    def empty(self, shape: Dims, strides: Dims, dtype: int, device: int) -> Array:
+    def allocator(self, dtype: int, device: int) -> Allocator:
+        return functools.partial(self._empty, dtype, device)
+
+    def _empty(self, dtype: int, device: int, shape: Dims, strides: Dims) -> Array:
         cupy = self._cupy
         with cupy.cuda.Device(device):
             memory = cupy.empty(math.prod(shape), _DTYPES[dtype])
@@ -76,7 +83,8 @@ class CuPy:
             if stream.ptr != 0 and stream.is_capturing():
                 # CuPy's pool would hand this out again while the graph still writes to it.
                 self._captured.append(memory)
-            return cupy.ndarray(shape, memory.dtype, memory.data, strides)
+            in_bytes = tuple(stride * memory.itemsize for stride in strides)
+            return cupy.ndarray(shape, memory.dtype, memory.data, in_bytes)
 
     def stream(self, device: int) -> int:
         return int(self._cupy.cuda.get_current_stream(device).ptr)

@@ -5,15 +5,12 @@
 #include <utility>
 
 #include "bindings/bind.h"
-#include "bindings/xla/worker.h"
+#include "bindings/xla/crew.h"
 #include "ops/backend.h"
 #include "optimcore/errors.h"
 
 namespace optimcore::bindings {
 namespace {
-
-/// Less work than this takes no longer than handing it to another thread.
-constexpr std::int64_t kInlineElements = 1 << 17;
 
 /// Fills in what all of XLA's argument structs start with.
 template <class Args>
@@ -67,6 +64,27 @@ std::shared_ptr<void> allocate(const XLA_FFI_CallFrame& call, std::size_t bytes)
           }};
 }
 
+/// As many as XLA's pool has, unless optimcore is set to fewer.
+int threads_for(const XLA_FFI_CallFrame& call) {
+  std::int64_t count = 1;
+  auto args =
+      blank<XLA_FFI_ThreadPool_NumThreads_Args>(XLA_FFI_ThreadPool_NumThreads_Args_STRUCT_SIZE);
+  args.ctx = call.ctx;
+  args.num_threads = &count;
+  if (!succeeded(*call.api, call.api->XLA_FFI_ThreadPool_NumThreads(&args))) return 1;
+  return static_cast<int>(std::clamp<std::int64_t>(count, 1, detail::cpu::thread_count(0)));
+}
+
+/// A task that the pool refuses is dropped.
+void schedule(const XLA_FFI_CallFrame& call, Crew::Task task) {
+  auto args = blank<XLA_FFI_ThreadPool_Schedule_Args>(XLA_FFI_ThreadPool_Schedule_Args_STRUCT_SIZE);
+  args.ctx = call.ctx;
+  args.task = [](void* data) { (*std::unique_ptr<Crew::Task>(static_cast<Crew::Task*>(data)))(); };
+  args.data = new Crew::Task(std::move(task));
+  if (!succeeded(*call.api, call.api->XLA_FFI_ThreadPool_Schedule(&args)))
+    delete static_cast<Crew::Task*>(args.data);
+}
+
 /// Hands out the parts of a buffer, one after another.
 auto carving(const XLA_FFI_Buffer& buffer) {
   return [&buffer, used = std::size_t{0}](std::size_t bytes, Device) mutable {
@@ -90,14 +108,9 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* call) {
   }
   try {
     Frame frame(*call, kOnCuda, kReplayable);
-    std::int64_t elements = 0;
-    for (const Tensor& input : frame.in) elements += input.size();
-    if (!kOnCuda && elements > kInlineElements) {
-      Worker::run(std::packaged_task<void()>([&] { run_operation(frame); }));
-    } else {
-      frame.context.threads = 1;
-      run_operation(frame);
-    }
+    Crew crew([call](Crew::Task task) { schedule(*call, std::move(task)); });
+    if (!kOnCuda) frame.context.threads = threads_for(*call);
+    run_operation(frame);
     return nullptr;
   } catch (const std::exception& error) {
     auto args = blank<XLA_FFI_Error_Create_Args>(XLA_FFI_Error_Create_Args_STRUCT_SIZE);
@@ -133,8 +146,7 @@ Frame::Frame(const XLA_FFI_CallFrame& call, bool on_cuda, bool replayable) {
   out.reserve(call.rets.size);
   for (const void* buffer : std::span(call.args.args, call.args.size))
     in.push_back(tensor_of(buffer, device));
-  for (const void* buffer : results)
-    out.push_back(tensor_of(buffer, device));
+  for (const void* buffer : results) out.push_back(tensor_of(buffer, device));
   for (std::int64_t i = 0; i < call.attrs.size; ++i) {
     const std::string_view name(call.attrs.names[i]->ptr, call.attrs.names[i]->len);
     if (name == "operation") {

@@ -58,16 +58,25 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> Non
 
 def _gradients(ctx: Any, dy: Array, backward: Any) -> tuple[Array | None, ...]:
     x, weight, bias, mean, rstd = ctx.saved_tensors
-    wanted = [ctx.needs_input_grad[i] for i in (0, 2, 3)]
+    wants_dx, _, wants_weight, wants_bias, _, _ = ctx.needs_input_grad
     if torch.is_grad_enabled():  # This pass is to be differentiated in turn.
+        wanted = wants_dx, wants_weight, wants_bias
         y = _composed(x, ctx.groups, weight, bias, ctx.eps, ctx.activation)
         inputs = [t for t, wants in zip((x, weight, bias), wanted, strict=True) if wants]
         some = iter(torch.autograd.grad(y, inputs, dy, create_graph=True))
-        found = [next(some) if wants else None for wants in wanted]
+        dx, dweight, dbias = (next(some) if wants else None for wants in wanted)
     else:
-        found = backward(dy, x, ctx.groups, mean, rstd, weight, bias, ctx.activation, wanted[0])
-    dx, dweight, dbias = (g if wants else None for g, wants in zip(found, wanted, strict=True))
-    return dx, None, dweight, dbias, None, None
+        dx, dweight, dbias = backward(
+            dy, x, ctx.groups, mean, rstd, weight, bias, ctx.activation, wants_dx
+        )
+    return (
+        dx if wants_dx else None,
+        None,
+        dweight if wants_weight else None,
+        dbias if wants_bias else None,
+        None,
+        None,
+    )
 
 
 class _Eager(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """What all the torch optimizers share."""
 
+import functools
 import threading
 import warnings
 from collections import defaultdict
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from .. import _core
 from .._optimizer import StepInfo
@@ -110,6 +112,25 @@ class Optimizer(torch.optim.Optimizer):
             for key in group.keys() & {"params", "param_names"}:
                 group[key] = [group[key][i] for i in firsts]
         self.param_groups.append(group)
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """torch's wrapper around `step` costs more than a small step, so it runs only if needed."""
+        wrapped = torch.optim.Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(self: Optimizer, *args: Any, **options: Any) -> Any:
+            watched = (
+                self._optimizer_step_pre_hooks
+                or self._optimizer_step_post_hooks
+                or _global_optimizer_pre_hooks
+                or _global_optimizer_post_hooks
+                or torch.compiler.is_compiling()
+                or torch.autograd._profiler_enabled()
+            )
+            return (wrapped if watched else func)(self, *args, **options)
+
+        return step
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, and return what `closure` returns."""

@@ -165,3 +165,11 @@ class Adagrad(Optimizer):
         **options: Unpack[TorchOptions],
     ) -> None:
         self._start(locals())
+
+    def share_memory(self) -> None:
+        """Move the state to shared memory, for processes that train the same model."""
+        members = self._members()
+        with self._lock, self._fitted_state(members, list(range(len(members)))):
+            for state in self.state.values():
+                for tensor in state.values():
+                    tensor.share_memory_()

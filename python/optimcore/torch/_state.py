@@ -35,7 +35,7 @@ def blank(stepper: _core.Stepper, group: State, param: Array, position: int, kep
                 f"params[{position}] has no state yet, and a graph would clear it at every "
                 "replay: take one step before capturing"
             )
-        new = library.empty(shape, strides, code, part.get_device()).zero_()
+        new = library.allocator(code, part.get_device())(shape, strides).zero_()
         if key == "ema":
             new.copy_(part)
         elif key == "sum":  # The core starts from this anyway, but torch's Adagrad would not.

@@ -1,0 +1,47 @@
+// Reading the same arrays at every step, for less than it costs to read them anew.
+#pragma once
+
+#include <vector>
+
+#include "bindings/call.h"
+#include "ops/workspace.h"
+
+namespace optimcore::bindings {
+
+/// Every array is still asked where its memory is. For as long as a step's answers are those of the
+/// step before, in order, the views from that step are left as they are.
+class Rereader {
+ public:
+  /// Starts a step.
+  void begin();
+
+  /// As `Call::read`. Nothing else may change `out` between steps. An array that is only read may
+  /// move without counting as a change.
+  void read(Call& call, py::handle array, Use use, Name name, Tensor& out) {
+    if (!recognise(call, array, use, out)) read_anew(call, array, use, name, out);
+  }
+  /// Notes anything else that the list of parameters depends on.
+  void note(std::uint64_t word);
+
+  /// Returns `step()`. If nothing has changed, the plan in `workspace` need not look again.
+  template <class Step>
+  py::tuple finish(Workspace& workspace, Step step) {
+    workspace.contents().step.known_unchanged = same_ && next_ == words_.size();
+    words_.resize(next_);
+    py::tuple answer = step();
+    complete_ = true;
+    return answer;
+  }
+
+ private:
+  bool recognise(Call& call, py::handle array, Use use, Tensor& out);
+  void read_anew(Call& call, py::handle array, Use use, Name name, Tensor& out);
+  void put(std::uint64_t word);
+
+  std::vector<std::uint64_t> words_;  ///< What the last step saw.
+  std::size_t next_ = 0;
+  bool same_ = false;
+  bool complete_ = false;  ///< Whether that step ran to its end.
+};
+
+}  // namespace optimcore::bindings
