@@ -12,9 +12,11 @@ from libraries import (
     F16,
     F32,
     F64,
+    TORCH_CUDA,
     assert_close,
     assert_same_bits,
     host,
+    needs_gpu,
     random_arrays,
     wide,
 )
@@ -114,6 +116,27 @@ def test_every_way_of_tiling(backend, shape, groups, dtype, last):
             dtype,
             *[weight.dtype] * 2,
         ]
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("shape", "groups", "dtype", "last"),
+    [
+        ((16, 1280, 16, 16), 32, BF16, True),  # Slabs of two groups.
+        ((16, 320, 64, 64), 32, F16, False),  # The others are for clusters.
+        ((43, 256, 55, 56), 32, BF16, True),
+        ((200, 112, 28, 27), 28, F32, True),
+    ],
+    ids=str,
+)
+def test_tilings_for_large_inputs_on_a_gpu(shape, groups, dtype, last):
+    x, dy = (laid_out(a, last) for a in random_arrays(0, [shape] * 2, dtype))
+    weight, bias = random_arrays(1, [shape[1]] * 2, F32)
+    own, upstream, *affine = TORCH_CUDA.arrays([x, dy, weight, bias])
+    actual = both_ways(own, upstream, groups, *affine, activation="silu")
+    compare(actual, reference(x, dy, groups, weight, bias, activation="silu"))
+    oc.group_norm(own, groups, *affine, activation="silu", out=own)
+    assert torch.equal(own, actual[0])
 
 
 @given(st.data(), st.sampled_from(DTYPES), st.sampled_from([None, "silu"]), st.booleans())

@@ -232,10 +232,12 @@ def test_norms_and_per_example_clipping():
         ("per_example_layer_norm_clip", False),
     ]:
         clips = [getattr(m, name) for m in (oj, optax)]
-        results = [
-            jax.jit(jax.vmap(lambda c, f=f, o=options: f(grads, c, *o)))(jnp.array([5.0, 17.0]))
-            for f in clips
-        ]
+        # optax sums by a matrix product, which a GPU may otherwise take in ten bits.
+        with jax.default_matmul_precision("highest"):
+            results = [
+                jax.jit(jax.vmap(lambda c, f=f, o=options: f(grads, c, *o)))(jnp.array([5.0, 17.0]))
+                for f in clips
+            ]
         assert_near(*results)
 
 

@@ -121,6 +121,17 @@ def test_zeros_and_tensors_on_both_sides_of_the_chip_and_cache_limits(
 
 
 @both
+def test_which_tensors_threads_share_does_not_change_the_bits(threads, rule, options):
+    shapes = [0, 90_000, 600_000, 7, 200_000, 50_000, 0, 300_000, 20_000]
+    grads, results = [None, *random_arrays(1, shapes[1:])], []
+    for count in (1, 2, 5, 16):
+        threads(count)
+        results.append(random_arrays(0, shapes))
+        getattr(oc, rule)(results[-1], **options).step(grads)
+        assert_same_bits(results[-1], results[0])
+
+
+@both
 def test_a_nan_is_not_hidden_by_a_cap(xp, rule, options):
     p = xp.array([1, 2])
     capped = {"trust_clip": True} if rule == "LARS" else {}

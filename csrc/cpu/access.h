@@ -36,6 +36,16 @@ OPTIMCORE_KERNEL void store_first([[maybe_unused]] char* to, [[maybe_unused]] in
 #endif
 }
 
+/// Into the L2 cache. The place need not exist.
+OPTIMCORE_KERNEL void prefetch(const char* data, std::int64_t offset) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(data) + offset), 0,
+                     2);
+}
+
+/// A load asks for what is this many elements on, as the hardware stops at the end of each page.
+inline constexpr int kAhead = 768;
+
 /// A block of int8 state spans several registers, which wait here until its top is known.
 struct PendingBlock {
   Bits levels[kStateBlock / Bits::kCount];
@@ -55,6 +65,7 @@ struct Access {
   std::int64_t index;
   int live;
   PendingBlock* pending = nullptr;  ///< One for each moment.
+  std::int64_t ahead = kAhead;
 
   OPTIMCORE_KERNEL DType dtype(int k) const { return Row::dtype(k, item.dtype[k]); }
   OPTIMCORE_KERNEL bool has(int k) const { return item.data[k] != nullptr; }
@@ -125,6 +136,7 @@ struct Access {
     constexpr int kSize = sizeof(Stored) / V::kCount;
     Stored x{};
     if constexpr (kDense) {
+      prefetch(item.data[k], (index + ahead) * kSize);
       std::memcpy(&x.v, item.data[k] + index * kSize, sizeof x);
     } else if (kHasMasks && item.walk == 0) {
       x = load_first<Stored>(item.data[k] + index * kSize, live * kSize);

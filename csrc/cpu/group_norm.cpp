@@ -35,10 +35,9 @@ template <class Direction>
 void group_norm(Direction pass, int threads) {
   const GroupTiling& tiling = pass.tiling;
   const auto leaf = for_current_isa([](auto isa) { return &visit_tiles<isa(), Direction>; });
-  const std::int64_t sample_size = tiling.channels * tiling.positions;
   const auto visit_samples = [&](std::int64_t first, std::int64_t count, Visit visit) {
     const auto offset = static_cast<std::uint32_t>(first * tiling.tiles_per_sample());
-    const Split split{threads, 2 * count * sample_size, !visit.measures};
+    const Split split{threads, 2 * count * tiling.sample_size, !visit.measures};
     parallel_for(count * tiling.tiles_per_sample(), split, [&](auto begin, auto end) {
       const FloatMode mode;
       leaf(pass, visit, offset + begin, offset + end);
@@ -49,7 +48,7 @@ void group_norm(Direction pass, int threads) {
   if (tiling.slots == 1 || !writes) {
     visit_samples(0, tiling.samples, {true, writes});
   } else {
-    const std::int64_t batch = 1 + threads * kCachedElementsPerThread / (sample_size + 1);
+    const std::int64_t batch = 1 + threads * kCachedElementsPerThread / (tiling.sample_size + 1);
     for (std::int64_t first = 0; first < tiling.samples; first += batch) {
       const std::int64_t count = std::min(batch, tiling.samples - first);
       visit_samples(first, count, {true, false});

@@ -3,31 +3,30 @@
 #include "cpu/group_norm.h"
 #include "cpu/sigmoid.h"
 
+// GCC's `flatten` does not reach a lambda that is called from a function that is always inlined.
+#define OPTIMCORE_INLINED __attribute__((always_inline))
+
 namespace optimcore::detail::cpu {
 namespace OPTIMCORE_ISA {
-
 namespace {
 
 template <class Direction, class Row>
 class TileVisitor {
  public:
-  OPTIMCORE_KERNEL TileVisitor(const Direction& pass, const Direction& writer, std::uint32_t number)
-      : pass_(pass),
-        writer_(writer),
-        t_(pass.tiling.tile(number)),
-        next_(pass.tiling.tile(number + 1).origin) {}
+  OPTIMCORE_KERNEL TileVisitor(const Direction& pass, std::uint32_t number)
+      : pass_(pass), t_(pass.tiling.tile(number)), next_(pass.tiling.tile(number + 1).origin) {}
 
   OPTIMCORE_KERNEL void run(Visit visit) {
-    for_groups([&](int group, int begin, int end) {
-      ChannelTerms<T> terms = pass_.template begin<T>(t_, group, visit);
+    for_groups([&](int group, int begin, int end) OPTIMCORE_INLINED {
+      ChannelTerms<T> terms = pass_.template begin<Row>(t_, group, visit);
       for (int c = begin; c < end; ++c) {
-        pass_.read_affine(terms, t_.first_channel + c);
+        pass_.template read_affine<Row>(terms, t_.first_channel + c);
         keep(c, terms);
       }
     });
     for (int lane = 0; lane < V::kCount; ++lane) keep(t_.channels + lane, {});
     if (visit.measures) measure();
-    for_groups([&](int group, int begin, int end) {
+    for_groups([&](int group, int begin, int end) OPTIMCORE_INLINED {
       TwoSums total = visit.measures ? TwoSums{} : pass_.total_of(t_.sample, group);
       for (int c = begin; c < end && visit.measures; ++c) {
         total.add(pass_.note_channel(t_, t_.first_channel + c, {first_[c], second_[c]},
@@ -50,18 +49,8 @@ class TileVisitor {
   using V = Lanes<T>;
   static constexpr int kRoom = kCpuSlab + Floats::kCount;
   using Column = T[kRoom];
-
-  /// The index need not be valid.
-  OPTIMCORE_KERNEL void prefetch(int operand, std::int64_t index) const {
-    const auto address =
-        reinterpret_cast<std::uintptr_t>(pass_.item.data[operand]) + index * Row::kBytes;
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2);
-  }
-  OPTIMCORE_KERNEL void prefetch(std::int64_t index) const {
-    prefetch(kInput, index);
-    if (Direction::kBackward) prefetch(kUpstream, index);
-  }
+  /// Channels last: the positions for which a register of channels is held.
+  static constexpr int kBand = 4;
 
   template <class Use>
   OPTIMCORE_KERNEL void for_groups(Use use) const {
@@ -83,13 +72,16 @@ class TileVisitor {
 
   /// Calls `use(access, offset)` for each register of a run of elements.
   template <class Use>
-  OPTIMCORE_KERNEL void along(std::int64_t first, int count, Use use) const {
+  static OPTIMCORE_KERNEL void along(const Direction& pass, std::int64_t first, int count,
+                                     std::int64_t ahead, Use use) {
     int i = 0;
-    for (const int whole = pass_.item.dense ? count - V::kCount : -1; i <= whole; i += V::kCount) {
-      use(Access<Row, kGroupNormOperands, true>{pass_.item, nullptr, first + i, V::kCount}, i);
+    for (const int whole = pass.item.dense ? count - V::kCount : -1; i <= whole; i += V::kCount) {
+      use(Access<Row, kGroupNormOperands, true>{pass.item, nullptr, first + i, V::kCount, nullptr,
+                                                ahead},
+          i);
     }
     for (; i < count; i += V::kCount) {
-      use(Access<Row, kGroupNormOperands, false>{pass_.item, pass_.walks, first + i,
+      use(Access<Row, kGroupNormOperands, false>{pass.item, pass.walks, first + i,
                                                  count - i < V::kCount ? count - i : V::kCount},
           i);
     }
@@ -97,49 +89,58 @@ class TileVisitor {
 
   /// Channels first: calls `use(access, terms)` along one channel.
   template <class Use>
-  OPTIMCORE_KERNEL void along_channel(int c, Use use) const {
+  OPTIMCORE_KERNEL void along_channel(const Direction& pass, int c, Use use) const {
     const auto terms =
         ChannelTerms<V>::template from<Column>([&](auto term) { return V((terms_.*term)[c]); });
-    along(t_.origin + c * pass_.tiling.positions, t_.positions,
-          [&](const auto& at, int) { use(at, terms); });
+    along(pass, t_.origin + c * pass.tiling.positions, t_.positions, kAhead,
+          [&](const auto& at, int) OPTIMCORE_INLINED { use(at, terms); });
   }
 
   /// Channels last: calls `use(channel, down)` for each register of channels in each band of
   /// positions. `down(f)` calls `f(access, terms)` at each position of the band.
   template <class Use>
-  OPTIMCORE_KERNEL void across_channels(Use use) const {
-    constexpr int kBand = Direction::kBackward ? 1 : 4;  // Backward has enough streams as it is.
-    const std::int64_t pitch = pass_.tiling.channels;
-    for (int position = 0; position < t_.positions; position += kBand) {
-      const int rows = t_.positions - position < kBand ? t_.positions - position : kBand;
-      along(t_.origin + position * pitch, t_.channels, [&]<class At>(const At& at, int c) {
-        const auto terms = ChannelTerms<V>::template from<Column>(
-            [&](auto term) { return V::at(terms_.*term + c); });
-        use(c, [&](auto f) {
-          for (int row = 0; row < rows; ++row) {
-            // The hardware does not follow so many interleaved rows.
-            const std::int64_t next = at.index + (row + kBand) * pitch;
-            if (kBand > 1) prefetch(kInput, next);
-            if (kBand > 1) prefetch(kOutput, next);
-            f(At{at.item, at.walks, at.index + row * pitch, at.live}, terms);
-          }
-        });
-      });
+  OPTIMCORE_KERNEL void across_channels(const Direction& pass, Use use) const {
+    const GroupTile t = t_;
+    const std::int64_t pitch = pass.tiling.channels;
+    const std::int64_t ahead = (kAhead / (kBand * t.channels) + 1) * pitch * kBand;
+    for (int position = 0; position < t.positions; position += kBand) {
+      const int rows = t.positions - position < kBand ? t.positions - position : kBand;
+      along(pass, t.origin + position * pitch, t.channels, ahead,
+            [&](auto at, int c) OPTIMCORE_INLINED {
+              const auto terms = ChannelTerms<V>::template from<Column>(
+                  [&](auto term) { return V::at(terms_.*term + c); });
+              use(c, [&](auto f) OPTIMCORE_INLINED {
+                for (int row = 0; row < rows; ++row, at.index += pitch) f(at, terms);
+              });
+            });
     }
   }
 
-  OPTIMCORE_KERNEL void measure() {
+  /// Where dx is wide enough it holds the gradient before the activation between the passes, which
+  /// saves a sigmoid.
+  static OPTIMCORE_KERNEL bool keeps_gradient(const Direction& pass) {
+    return Direction::kBackward && Row::kBytes > 2 && pass.silu && pass.item.dense &&
+           pass.item.data[kOutput] != nullptr;
+  }
+
+  __attribute__((noinline, flatten)) void measure() {
+    // A local copy, so that the compiler knows that stores do not change it.
+    const Direction pass = pass_;
+    const bool keeps = keeps_gradient(pass);
     const auto into = [&](auto& first, auto& second) {
-      return [&](const auto& at, const ChannelTerms<V>& terms) {
-        const auto values = pass_.measure(at, terms);
-        if (Direction::kBackward && pass_.silu != writer_.silu) at.write(kOutput, values[0]);
+      return [&](const auto& at, const ChannelTerms<V>& terms) OPTIMCORE_INLINED {
+        const auto values = pass.measure(at, terms);
+        if (keeps) {
+          prefetch(pass.item.data[kOutput], (at.index + at.ahead) * Row::kBytes);
+          at.write(kOutput, values[0]);
+        }
         first.add(values[0]);
         second.add(values[1]);
       };
     };
-    if (pass_.tiling.channels_last) {
+    if (pass.tiling.channels_last) {
       for (int c = 0; c < t_.channels + V::kCount; ++c) first_[c] = second_[c] = 0;
-      across_channels([&](int c, auto down) {
+      across_channels(pass, [&](int c, auto down) OPTIMCORE_INLINED {
         HeldLanewise<Sum, V> first(first_ + c);
         HeldLanewise<typename Direction::SecondReducer, V> second(second_ + c);
         down(into(first, second));
@@ -151,28 +152,34 @@ class TileVisitor {
     for (int c = 0; c < t_.channels; ++c) {
       Accumulator<Sum, 2> first;
       Accumulator<typename Direction::SecondReducer, 2> second;
-      along_channel(c, into(first, second));
+      along_channel(pass, c, into(first, second));
       first_[c] = first.total();
       second_[c] = second.total();
     }
   }
 
-  /// A tile that was just read leaves memory idle, so the one that follows it is asked for.
-  OPTIMCORE_KERNEL void write(bool cached) const {
-    const auto use = [&]<class At>(const At& at, const ChannelTerms<V>& terms) {
-      if (cached) prefetch(at.index + next_ - t_.origin);
-      writer_.write(At{writer_.item, at.walks, at.index, at.live}, terms);
+  /// A tile that is still `cached` leaves memory idle, so the one that follows it is asked for.
+  __attribute__((noinline, flatten)) void write(bool cached) const {
+    Direction pass = pass_;
+    const bool kept = keeps_gradient(pass);
+    if (kept) {
+      pass.item.data[kUpstream] = pass.item.data[kOutput];
+      pass.silu = false;
+    }
+    const std::int64_t to_next = next_ - t_.origin;
+    const auto use = [&](auto at, const ChannelTerms<V>& terms) OPTIMCORE_INLINED {
+      if (!kept) prefetch(pass.item.data[kOutput], (at.index + at.ahead) * Row::kBytes);
+      if (cached && !kept) at.ahead = to_next;
+      pass.write(at, terms);
     };
-    if (pass_.tiling.channels_last) {
-      across_channels([&](int /*c*/, auto down) { down(use); });
+    if (pass.tiling.channels_last) {
+      across_channels(pass, [&](int /*c*/, auto down) OPTIMCORE_INLINED { down(use); });
     } else {
-      for (int c = 0; c < t_.channels; ++c) along_channel(c, use);
+      for (int c = 0; c < t_.channels; ++c) along_channel(pass, c, use);
     }
   }
 
-  // By reference to a local copy, so that the compiler knows that stores do not change it.
   const Direction& pass_;
-  const Direction& writer_;  ///< The same, or with the gradient before the activation as its `dy`.
   const GroupTile t_;
   const std::int64_t next_;  ///< Where the next tile starts.
   alignas(64) ChannelTerms<Column> terms_;
@@ -186,17 +193,9 @@ class TileVisitor {
 template <Isa kIsa, class Direction>
 __attribute__((flatten)) void visit_tiles(const Direction& pass, Visit visit, std::uint32_t begin,
                                           std::uint32_t end) {
-  const Direction own = pass;
-  Direction writer = pass;
-  // Where dx is wide enough it holds that gradient between the passes, which saves a sigmoid.
-  if (Direction::kBackward && own.item.dense && own.item.data[kOutput] != nullptr &&
-      size_of(own.item.dtype[kOutput]) > 2) {
-    writer.item.data[kUpstream] = own.silu ? own.item.data[kOutput] : own.item.data[kUpstream];
-    writer.silu = false;
-  }
-  with_uniform_row(own.item.dtype[kInput], [&]<class Row>(Row) {
+  with_uniform_row(pass.item.dtype[kInput], [&]<class Row>(Row) OPTIMCORE_INLINED {
     for (std::uint32_t tile = begin; tile < end; ++tile)
-      OPTIMCORE_ISA::TileVisitor<Direction, Row>(own, writer, tile).run(visit);
+      OPTIMCORE_ISA::TileVisitor<Direction, Row>(pass, tile).run(visit);
   });
 }
 

@@ -17,8 +17,6 @@ namespace {
 constexpr int kMaxThreads = 1024;
 // Waking the threads costs about as much as stepping this many elements.
 constexpr std::int64_t kSerialElements = 32768;
-// Long enough for the prefetchers, short enough that a stalled thread holds up little.
-constexpr std::int64_t kRunElements = 262144;
 
 std::atomic<int> chosen_threads = 0;
 
@@ -87,7 +85,7 @@ void detail::cpu::parallel_for(std::uint32_t count, Split split,
       (borrowed == nullptr && crowding.favours_serial(split.elements))) {
     return run(0, count);
   }
-  const std::int64_t rounds = 1 + split.elements / kRunElements / split.threads;
+  const std::int64_t rounds = 1 + split.elements / split.longest_run / split.threads;
   const std::int64_t runs = std::min<std::int64_t>(count, rounds * split.threads);
   std::atomic<std::int64_t> taken = 0;
   // Returns how many runs it took.

@@ -16,6 +16,9 @@ struct Split {
   int threads;
   std::int64_t elements;
   bool backwards = false;
+  /// In elements: long enough for the prefetchers, short enough that a stalled thread holds up
+  /// little.
+  std::int64_t longest_run = 262144;
 };
 void parallel_for(std::uint32_t count, Split split,
                   const std::function<void(std::uint32_t, std::uint32_t)>& run);

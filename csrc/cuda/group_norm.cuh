@@ -7,9 +7,6 @@
 
 namespace optimcore::detail::cuda {
 
-/// With more slots for each channel, every block adding them up costs more than a launch.
-inline constexpr int kMostUnfoldedSlots = 4;
-
 inline constexpr int kSummedChannels = 8;
 
 /// The block adds up a few channels' sums over all samples and spans.
@@ -20,8 +17,7 @@ OPTIMCORE_KERNEL void sum_channels(const GroupNormBackward& pass, int block, Two
   const int channels = pass.tiling.channels;
   const std::int64_t rows = channel < channels ? pass.tiling.samples * pass.tiling.spans : 0;
   TwoSums total{};
-  await_earlier_launch();
-  allow_next_launch();
+  follow_earlier_launch();
 #pragma unroll 4
   for (std::int64_t row = phase; row < rows; row += kPhases)
     total.add(pass.channel_sums[row * channels + channel]);
@@ -36,11 +32,16 @@ OPTIMCORE_KERNEL void sum_channels(const GroupNormBackward& pass, int block, Two
 
 /// The first `summing` blocks of a second visit add up channels, beside the work on the tiles.
 template <class Direction, class Row, int kWidth, bool kChannelsLast>
-__global__ void __launch_bounds__(kThreads, kWidth == kVector ? kResidentBlocks : 2)
+__global__ void __launch_bounds__(kThreads, kWidth > 1 ? kResidentBlocks : 2)
     visit_tiles(const __grid_constant__ Direction pass, const Visit visit, const unsigned summing) {
   __shared__ TileMemory<typename Row::Real> shared;
   if constexpr (Direction::kBackward) {
     if (blockIdx.x < summing) return sum_channels(pass, blockIdx.x, shared.strands);
+  }
+  if constexpr (kWidth > 1 && !Direction::kBackward) {
+    // By a warp that has the least else to load.
+    if (const int count = pass.tiling.prefetched; count > 0 && threadIdx.x / 32 == kThreads / 64)
+      prefetch_by_warp(pass.item, kInput, std::int64_t{blockIdx.x} * count, count, Row::kBytes);
   }
   // A second visit runs backwards, to start on what is still in the cache.
   const std::uint32_t number = visit.measures ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
@@ -50,8 +51,7 @@ __global__ void __launch_bounds__(kThreads, kWidth == kVector ? kResidentBlocks 
 /// A warp adds up the slots of one group of one sample.
 template <class Direction>
 __global__ void fold_slots(const __grid_constant__ Direction pass) {
-  await_earlier_launch();
-  allow_next_launch();
+  follow_earlier_launch();
   const std::int64_t number = (std::int64_t{blockIdx.x} * kThreads + threadIdx.x) / 32;
   if (number >= pass.tiling.samples * pass.tiling.groups) return;
   const int group = number % pass.tiling.groups;
@@ -71,18 +71,25 @@ auto tile_kernel(const Direction& pass) {
     kernel = pass.tiling.channels_last ? visit_tiles<Direction, Row, kWidth, true>
                                        : visit_tiles<Direction, Row, kWidth, false>;
   };
+  const auto choose_narrow = [&]<class Row>(Row) {
+    choose.template operator()<Row, kVector>();
+    if constexpr (!Direction::kBackward) {
+      if (pass.tiling.width == kWideVector)
+        kernel = visit_tiles<Direction, Row, kWideVector, false>;
+    }
+  };
   using enum DType;
   const DType dtype = pass.item.dtype[kInput];
   if (dtype == float64) {
     choose.template operator()<UniformRow<float64>, 1>();
-  } else if (!pass.tiling.vectors) {
+  } else if (pass.tiling.width == 1) {
     choose.template operator()<MixedRow, 1>();
   } else if (dtype == float32) {
     choose.template operator()<UniformRow<float32>, kVector>();
   } else if (dtype == bfloat16) {
-    choose.template operator()<UniformRow<bfloat16>, kVector>();
+    choose_narrow(UniformRow<bfloat16>{});
   } else {
-    choose.template operator()<UniformRow<float16>, kVector>();
+    choose_narrow(UniformRow<float16>{});
   }
   return kernel;
 }
@@ -93,19 +100,18 @@ void group_norm(Direction pass, void* stream) {
   const auto kernel = tile_kernel(pass);
   const auto tiles = static_cast<unsigned>(tiling.samples * tiling.tiles_per_sample());
   const bool writes = pass.item.data[kOutput] != nullptr || !Direction::kBackward;
-  const bool at_once = tiling.slots == 1;
-  const bool early = can_start_early(kernel);
+  const bool at_once = tiling.takes_one_visit();
+  const bool early = abilities_of(kernel).early_start;
   const unsigned second = writes && !at_once ? tiles : 0;
   unsigned summing = 0;
   if constexpr (Direction::kBackward) {
     if (pass.channel_sums != nullptr) summing = (tiling.channels - 1) / kSummedChannels + 1;
   }
-  // Narrow slabs that are taken in one visit are slower for an early start.
+  const unsigned cluster = tiling.clustered ? tiling.spans : 1;
   if (tiles > 0)
-    launch(kernel, {tiles, stream, 0, early && !(at_once && tiling.channels_last)}, pass,
-           Visit{true, writes && at_once}, 0);
-  if (second > 0 &&
-      tiling.slots > kMostUnfoldedSlots * std::min(tiling.per_group, tiling.slab_channels)) {
+    launch(kernel, {tiles, stream, 0, early, cluster}, pass, Visit{true, writes && at_once}, 0);
+  // With more slots for each thread, every block adding them up costs more than a launch.
+  if (second > 0 && tiling.slots > kSlotsAtOnce << tiling.group_team_shift) {
     const auto blocks =
         static_cast<unsigned>((tiling.samples * tiling.groups * 32 - 1) / kThreads + 1);
     launch(fold_slots<Direction>, {blocks, stream, 0, early}, pass);

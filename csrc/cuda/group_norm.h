@@ -5,6 +5,9 @@
 
 namespace optimcore::detail::cuda {
 
+/// Whether its blocks can form clusters on the current device.
+bool has_clusters();
+
 /// `Direction` is GroupNormForward or GroupNormBackward.
 template <class Direction>
 void group_norm(Direction pass, void* stream);

@@ -1,39 +1,13 @@
-// One block's visit to a tile of group norm.
+// One block's visit to a tile of group norm: everything between the loops over its elements.
 //
-// A strand is one of the `phases` interleaved shares of a channel's positions. With channels last
-// a thread takes a strand of each channel in its vector. With channels first a team of threads
-// takes one strand, and then another.
+// A small input gives each block a few microseconds of work, so every wait in here counts.
 #pragma once
 
-#include "cuda/access.cuh"
-#include "cuda/accumulator.cuh"
+#include "cuda/cluster.cuh"
+#include "cuda/group_strands.cuh"
 #include "cuda/launch.cuh"
-#include "kernels/group_norm.h"
-#include "kernels/math.h"
 
 namespace optimcore::detail::cuda {
-
-template <class T, int N>
-OPTIMCORE_KERNEL Lanes<T, N> sigmoid(Lanes<T, N> z) {
-  return each_lane<N>([&](int i) -> T {
-    if constexpr (sizeof(T) == sizeof(float)) {
-      // The hardware's approximations are good to a few units in the last place.
-      float power = 0;
-      float share = 0;
-      asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(z.v[i] * -1.44269504F));
-      asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(share) : "f"(1 + power));
-      return share;
-    } else {
-      return 1 / (1 + exponential<double>(-z.v[i]));
-    }
-  });
-}
-
-template <class T>
-struct TileMemory {
-  TwoSums strands[kThreads * kVector];  ///< By phase, then channel.
-  ChannelTerms<T> terms[kCudaSlab];
-};
 
 template <class Direction, class Row, int kWidth, bool kChannelsLast>
 class TileVisitor {
@@ -41,222 +15,106 @@ class TileVisitor {
   using T = typename Row::Real;
 
   OPTIMCORE_KERNEL TileVisitor(const Direction& pass, std::uint32_t number, TileMemory<T>& shared)
-      : pass_(pass), tiling_(pass.tiling), t_(pass.tiling.tile(number)), shared_(shared) {}
+      : pass_(pass), tiling_(pass.tiling), t_(pinned(pass.tiling.tile(number))), shared_(shared) {}
 
   OPTIMCORE_KERNEL void run(Visit visit) const {
-    if (visit.measures && tiling_.prefetched > 0) {
-      const std::int64_t first = std::int64_t{blockIdx.x} * tiling_.prefetched;
-      prefetch(pass_.item, kInput, first, tiling_.prefetched);
-      prefetch(pass_.item, kUpstream, first, tiling_.prefetched);
-    }
-
-    const int c = threadIdx.x;
-    const bool has_channel = c < t_.channels;
-    const int group = (t_.first_channel + c) / tiling_.per_group;
-    const auto peers = tiling_.within(t_, group);
-    // A second visit starts only once the first has seen the work before it finish.
-    ChannelTerms<T> affine{};
-    if (visit.measures) await_earlier_launch();
-    if (has_channel) pass_.read_affine(affine, t_.first_channel + c);
-    if (!visit.measures) await_earlier_launch();
-    allow_next_launch();
-    if (has_channel) {
-      ChannelTerms<T> terms = pass_.template begin<T>(t_, group, visit);
-      terms.weight = affine.weight;
-      terms.bias = affine.bias;
-      // The group's channels share the work of adding up its slots.
-      if (!visit.measures)
-        shared_.strands[c] =
-            pass_.total_of(t_.sample, group, c - peers.begin, peers.end - peers.begin);
-      shared_.terms[c] = terms;
-    }
+    const TileStrands<Direction, Row, kWidth, kChannelsLast> strands(pass_, t_, shared_);
+    // A second visit starts only once the first has seen the work before it finish. So until it
+    // needs the first's sums, it need not wait.
+    if (visit.measures) follow_earlier_launch();
+    // The last threads read these while the first read the group's terms.
+    if (const int c = kThreads - 1 - threadIdx.x; c < t_.channels)
+      pass_.template read_affine<Row>(shared_.terms[c], t_.first_channel + c);
     if (visit.measures) {
+      if (const int c = threadIdx.x; c < t_.channels)
+        start(c, pass_.template begin<Row>(t_, group_of(c), {true, false}));
+      strands.measure();
       __syncthreads();
-      measure();
-      __syncthreads();
-      if (has_channel) {
-        TwoSums own{};
-#pragma unroll 4
-        for (int phase = 0; phase < tiling_.phases; ++phase)
-          own.add(shared_.strands[phase * t_.channels + c]);
-        shared_.strands[c] =
-            pass_.note_channel(t_, t_.first_channel + c, own, shared_.terms[c].weight);
-      }
+      add_up_phases();
     }
+    const TwoSums* by_channel = tiling_.clustered ? add_up_cluster() : shared_.strands;
     __syncthreads();
-    TwoSums total{};
-#pragma unroll 4
-    for (int peer = peers.begin; has_channel && peer < peers.end; ++peer)
-      total.add(shared_.strands[peer]);
-    if (!visit.writes) {
-      if (has_channel && c == peers.begin)
-        pass_.note_group(t_, group, total, shared_.terms[c].mean);
-      return;
-    }
-    if (has_channel)
-      pass_.conclude(t_, group, total, shared_.terms[c].mean, c == peers.begin)(shared_.terms[c]);
+    if (!visit.measures) follow_earlier_launch();
+    settle_groups(visit, by_channel);
+    if (!visit.writes) return;
     __syncthreads();
-    // What was read last is the likeliest to be in the cache, and is not needed again.
-    for_strands<true>([&](Strand strand) {
-      Route& route = strand.route;
-      route.first += (accesses_in(route) - 1) * route.stride;
-      route.stride = -route.stride;
-      along<kDepth, ~0U>(strand, terms_of(strand),
-                         [&](const auto& at, const auto& terms) { pass_.write(at, terms); });
-    });
+    strands.write();
+    if (tiling_.clustered) await_cluster();  // The others may not have read this block's sums yet.
   }
 
  private:
-  // Enough accesses for 32 to 64 bytes in flight from each thread.
-  static constexpr int kDepth = Direction::kBackward && (Row::kBytes > 2 || kChannelsLast) ? 2 : 4;
-  static constexpr int kMeasuringDepth = !Direction::kBackward && Row::kBytes == 2 ? 8 : kDepth;
-
-  struct Strand {
-    int channel, phase;
-    bool leads;  ///< Whether it exists, and this is its team's first thread.
-    Route route;
-  };
-  /// The channels that a thread is in at once.
-  static constexpr int kOwn = kChannelsLast ? kWidth : 1;
-  template <class Real>
-  using Totals = Lanes<Real, kOwn>;
-  using Terms = ChannelTerms<Totals<T>>;
-
-  static OPTIMCORE_KERNEL int accesses_in(const Route& route) {
-    return route.position < route.end ? (route.end - route.position - 1U) / route.gap + 1 : 0;
+  /// Or the compiler would work these out again wherever they are used, to save registers.
+  static OPTIMCORE_KERNEL GroupTile pinned(GroupTile t) {
+    asm volatile("" : "+l"(t.origin), "+r"(t.channels), "+r"(t.positions));
+    return t;
   }
 
-  template <int kAccesses, unsigned kStreamed = 0>
-  OPTIMCORE_KERNEL auto access(const Route& route) const {
-    return Access<Row, kGroupNormOperands, kWidth, kAccesses, kStreamed>{pass_.item, pass_.walks,
-                                                                         route};
+  OPTIMCORE_KERNEL int group_of(int c) const {
+    return (t_.first_channel + c) / tiling_.by_per_group;
   }
 
-  /// All threads call `use` equally often, some with a route that has ended.
-  template <bool kReversed = false, class Use>
-  OPTIMCORE_KERNEL void for_strands(Use use) const {
-    const int phases = tiling_.phases;
-    const int thread = threadIdx.x;
-    if constexpr (kChannelsLast) {
-      const int phase = thread / (t_.channels / kWidth);
-      const int channel = thread * kWidth - phase * t_.channels;
-      const std::int64_t pitch = tiling_.channels;
-      const int end = phase < phases ? t_.positions : 0;
-      use(Strand{channel,
-                 phase,
-                 phase < phases,
-                 {t_.origin + phase * pitch + channel, phases * pitch, phase, phases, end}});
-    } else {
-      const int shift = tiling_.team_shift;
-      const int member = thread & ((1 << shift) - 1);
-      const int gap = (phases << shift) * kWidth;
+  OPTIMCORE_KERNEL void start(int c, const ChannelTerms<T>& of_group) const {
+    shared_.terms[c].mean = of_group.mean;
+    shared_.terms[c].rstd = of_group.rstd;
+  }
+
+  /// Leaves each channel's part in its group's sums in its first strand's place.
+  OPTIMCORE_KERNEL void add_up_phases() const {
+    const int c = threadIdx.x;
+    if (c >= t_.channels) return;
+    const TwoSums own = total_in_batches<8>(
+        0, tiling_.phases, 1, [&](int phase) { return shared_.strands[phase * t_.channels + c]; });
+    shared_.strands[c] = pass_.note_channel(t_, t_.first_channel + c, own, shared_.terms[c].weight);
+  }
+
+  /// Adds up those parts over the cluster's blocks, and returns where the totals are.
+  OPTIMCORE_KERNEL const TwoSums* add_up_cluster() const {
+    TwoSums* totals = shared_.strands + kCudaSlab;
+    arrive_in_cluster();
+    await_cluster();
+    if (const int c = threadIdx.x; c < t_.channels) {
+      totals[c] = total_in_batches<kLargestCluster>(
+          0, tiling_.spans, 1, [&](int span) { return in_block(span, shared_.strands[c]); });
+    }
+    leave_cluster();
+    return totals;
+  }
+
+  /// A team of threads adds up each group's sums, and notes them or completes its channels' terms.
+  OPTIMCORE_KERNEL void settle_groups(Visit visit, const TwoSums* by_channel) const {
+    const int shift = tiling_.group_team_shift;
+    const int team = 1 << shift;
+    const int member = threadIdx.x & (team - 1);
+    const int last = group_of(t_.channels - 1);
+    const int in_warp = threadIdx.x % 32 >> shift;
 #pragma unroll 1
-      for (int first = 0; first < t_.channels * phases; first += kThreads >> shift) {
-        const int turn = first + (thread >> shift);
-        const bool exists = turn < t_.channels * phases;
-        const int number = !exists ? 0 : kReversed ? t_.channels * phases - 1 - turn : turn;
-        const int channel = number >> (__ffs(phases) - 1);
-        const int phase = number - channel * phases;
-        const int position = ((phase << shift) + member) * kWidth;
-        const std::int64_t start = t_.origin + channel * tiling_.positions + position;
-        use(Strand{channel,
-                   phase,
-                   exists && member == 0,
-                   {start, gap, position, gap, exists ? t_.positions : 0}});
+    for (int group = group_of(0) + (threadIdx.x >> shift); group - in_warp <= last;
+         group += kThreads >> shift) {
+      const auto peers = tiling_.within(t_, group);
+      ChannelTerms<T> terms{};
+      TwoSums total{};
+      if (group <= last && visit.measures) {
+        terms = shared_.terms[peers.begin];
+        total = total_in_batches<2>(peers.begin + member, peers.end, team,
+                                    [&](int c) { return by_channel[c]; });
+      } else if (group <= last) {
+        terms = pass_.template begin<Row>(t_, group, {false, true});
+        total = pass_.total_of(t_.sample, group, member, team);
       }
-    }
-  }
-
-  /// Calls `use(access, terms for its lanes)` all along a strand.
-  template <int kAccesses, unsigned kStreamed = 0, class Use>
-  OPTIMCORE_KERNEL void along(const Strand& strand, const Terms& terms, Use use) const {
-    Route route = strand.route;
-    const auto take = [&]<class At>(const At& at) {
-      use(at, ChannelTerms<typename At::V>::template from<Totals<T>>([&](auto term) {
-            return each_lane<At::kLanes>([&](int i) { return (terms.*term).v[i % kOwn]; });
-          }));
-      route.position += At::kDepth * route.gap;
-      route.first += At::kDepth * route.stride;
-    };
-    if constexpr (kWidth > 1 && kAccesses > 1) {
-      // These accesses all exist, and the compiler can see it.
+      total = {warp_fold<Sum>(total.first, team), warp_fold<Sum>(total.second, team)};
+      __syncwarp();
+      if (group > last) continue;
+      if (!visit.writes) {
+        if (member == 0) pass_.note_group(t_, group, total, terms.mean);
+        continue;
+      }
+      const auto complete = pass_.conclude(t_, group, total, terms.mean, member == 0);
 #pragma unroll 1
-      while (route.position + (kAccesses - 1) * route.gap < route.end) {
-        take(access<kAccesses, kStreamed>({route.first, route.stride, 0, 0, 1}));
+      for (int c = peers.begin + member; c < peers.end; c += team) {
+        start(c, terms);
+        complete(shared_.terms[c]);
       }
     }
-#pragma unroll 1
-    while (route.position < route.end)
-      take(access<kWidth == 1 ? kAccesses : (kAccesses + 1) / 2, kStreamed>(route));
-  }
-
-  OPTIMCORE_KERNEL Terms terms_of(const Strand& strand) const {
-    return Terms::template from<T>([&](auto term) {
-      return each_lane<kOwn>([&](int i) { return shared_.terms[strand.channel + i].*term; });
-    });
-  }
-
-  /// A thread's sums are short, so they can be taken in the data's own precision.
-  template <class Real, int kAccesses>
-  OPTIMCORE_KERNEL std::array<Totals<Real>, 2> add_up(const Strand& strand,
-                                                      const Terms& terms) const {
-    std::array<Totals<Real>, 2> sums = {Real{0}, Real{0}};
-    along<kAccesses>(strand, terms, [&]<class At>(const At& at, const auto& spread) {
-      const auto values = pass_.measure(at, spread);
-#pragma unroll
-      for (int i = 0; i < At::kLanes; ++i) {
-        sums[0].v[i % kOwn] += values[0].v[i];
-        sums[1].v[i % kOwn] = Direction::SecondReducer::absorb(sums[1].v[i % kOwn],
-                                                               static_cast<Real>(values[1].v[i]));
-      }
-    });
-    return sums;
-  }
-
-  OPTIMCORE_KERNEL std::array<Totals<double>, 2> sums_of(const Strand& strand) const {
-    Terms terms = terms_of(strand);
-    // Going forward a thread measures from its own first values. An outlier as the group's pivot
-    // would cost every thread its precision; that pivot is brought in afterwards, in double.
-    const Route& route = strand.route;
-    if (!Direction::kBackward && route.position < route.end) {
-      const auto first = load(access<1>(route), kInput);
-      terms.mean = each_lane<kOwn>([&](int i) { return first.v[i]; });
-      if constexpr (kOwn < kWidth) {
-        static_assert(kWidth == 4);
-        const auto quarter = first * T(0.25);
-        terms.mean = (quarter.v[0] + quarter.v[1]) + (quarter.v[2] + quarter.v[3]);
-      }
-    }
-    const auto quick = add_up<T, kMeasuringDepth>(strand, terms);
-    std::array<Totals<double>, 2> sums = {widened(quick[0]), widened(quick[1])};
-    if constexpr (!Direction::kBackward) {
-      // Squares that overflowed, or that may have underflowed where that matters, are taken again.
-      if (sizeof(T) == sizeof(float) && (any(quick[1] > T(3e38)) || pass_.eps < 1e-25)) {
-        sums = add_up<double, 1>(strand, terms);
-      }
-      const auto offset = widened(terms.mean) - widened(terms_of(strand).mean);
-      const auto moved =
-          multiply_add(offset, Totals<double>(accesses_in(route) * (kWidth / kOwn)), sums[0]);
-      sums = {moved, multiply_add(offset, sums[0] + moved, sums[1])};
-    }
-    return sums;
-  }
-
-  OPTIMCORE_KERNEL void measure() const {
-    for_strands([&](const Strand& strand) {
-      const auto sums = sums_of(strand);
-      TwoSums* out = shared_.strands + strand.phase * t_.channels + strand.channel;
-      const int team = kChannelsLast ? 1 : 1 << tiling_.team_shift;
-#pragma unroll
-      for (int i = 0; i < kOwn; ++i) {
-        const TwoSums total{warp_fold<Sum>(sums[0].v[i], team), warp_fold<Sum>(sums[1].v[i], team)};
-        if (strand.leads) out[i] = total;
-      }
-    });
-  }
-
-  static OPTIMCORE_KERNEL Totals<double> widened(Totals<T> x) {
-    return each_lane<kOwn>([&](int i) -> double { return x.v[i]; });
   }
 
   const Direction& pass_;

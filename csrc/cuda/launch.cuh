@@ -24,47 +24,54 @@ struct Grid {
   void* stream;
   std::size_t shared_bytes = 0;
   /// Lets the kernel start before the one ahead of it has finished, which hides the gap between
-  /// two short ones. It must call `await_earlier_launch`, and pass `can_start_early`.
+  /// two short ones. It must call `follow_earlier_launch`.
   bool early = false;
+  unsigned cluster = 1;  ///< This many neighbouring blocks form a cluster.
 };
 
-__device__ inline void await_earlier_launch() {
+/// Waits for the launch before this one, and lets the one after it start.
+__device__ inline void follow_earlier_launch() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-__device__ inline void allow_next_launch() {
-#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-/// Whether the code that the current device runs was compiled with those two instructions.
+/// What both the current device and the code that it runs can do.
+struct Abilities {
+  bool early_start;
+  bool clusters;
+};
+
 template <class Kernel>
-bool can_start_early(Kernel kernel) {
-  thread_local std::map<int, bool> known;
+Abilities abilities_of(Kernel kernel) {
+  thread_local std::map<int, Abilities> known;
   int device = 0;
   check(cudaGetDevice(&device));
   if (const auto found = known.find(device); found != known.end()) return found->second;
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel));
-  // Graphs can hold such launches since CUDA 12.3.
-  return known[device] = CUDART_VERSION >= 12030 && attributes.ptxVersion >= 90;
+  // Graphs can hold early launches since CUDA 12.3. Clusters have been measured only on Hopper.
+  return known[device] = {CUDART_VERSION >= 12030 && attributes.ptxVersion >= 90,
+                          attributes.ptxVersion == 90 && attributes.binaryVersion == 90};
 }
 
 template <class... Args>
 void launch(void (*kernel)(Args...), Grid grid, const std::type_identity_t<Args>&... args) {
   std::array<const void*, sizeof...(Args)> pointers = {&args...};
-  cudaLaunchAttribute early{};
-  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid.blocks,
-                                  kThreads,
-                                  grid.shared_bytes,
-                                  static_cast<cudaStream_t>(grid.stream),
-                                  &early,
-                                  grid.early ? 1U : 0U};
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (grid.early) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {grid.cluster, 1, 1};
+  }
+  const cudaLaunchConfig_t config{grid.blocks,       kThreads,
+                                  grid.shared_bytes, static_cast<cudaStream_t>(grid.stream),
+                                  attributes.data(), count};
   check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel),
                             const_cast<void**>(pointers.data())));
 }

@@ -12,6 +12,12 @@ inline constexpr int kThreads = 256;
 /// Elements in one vector access: 16 bytes of float32.
 inline constexpr int kVector = 4;
 
+/// Group norm going forward takes 16 bytes of 16-bit data too, where they are all of one channel.
+inline constexpr int kWideVector = 8;
+
+/// The most blocks in a cluster.
+inline constexpr int kLargestCluster = 8;
+
 /// Blocks that must fit one multiprocessor, which caps registers. Rare rows may spill for it.
 inline constexpr int kResidentBlocks = 4;
 

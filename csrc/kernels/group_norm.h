@@ -13,18 +13,26 @@ struct Table {
   std::int64_t row_stride = 0, stride = 0;
   DType dtype = DType::float32;
 
-  OPTIMCORE_KERNEL double get(std::int64_t row, int column, double otherwise = 0) const {
-    return data != nullptr ? read_at(data + row * row_stride + column * stride, dtype) : otherwise;
+  OPTIMCORE_KERNEL char* at(std::int64_t row, int column) const {
+    return data + row * row_stride + column * stride;
   }
-  OPTIMCORE_KERNEL void set(std::int64_t row, int column, double value) const {
-    if (data != nullptr) write_at(data + row * row_stride + column * stride, dtype, value);
+  /// Of a vector that is float32, or in the dtype of the row's input.
+  template <class Row, class T = typename Row::Real>
+  OPTIMCORE_KERNEL T get(int column, T otherwise) const {
+    if (data == nullptr) return otherwise;
+    return dtype == DType::float32
+               ? read_as<float>(at(0, column))
+               : static_cast<T>(read_at(at(0, column), Row::dtype(kInput, dtype)));
+  }
+  OPTIMCORE_KERNEL void set(int column, double value) const {
+    if (data != nullptr) write_at(at(0, column), dtype, value);
   }
 };
 
 /// What the formulas need for one channel of one sample: as numbers, or as lanes of them.
 template <class V>
 struct ChannelTerms {
-  V mean, rstd, weight, bias;
+  V mean, rstd, weight, bias;     ///< Forward: `rstd` is multiplied into the weight.
   V mean_gradient, mean_product;  ///< Backward: minus the group's means of the two terms.
 
   /// The same terms as `f` converts them. It is given a pointer to each member.
@@ -35,9 +43,11 @@ struct ChannelTerms {
             f(&S::bias), f(&S::mean_gradient), f(&S::mean_product)};
   }
 
-  OPTIMCORE_KERNEL auto normalised(const V& x) const { return (x - mean) * rstd; }
   OPTIMCORE_KERNEL auto affine(const V& unit) const { return multiply_add(unit, weight, bias); }
 };
+
+/// A GPU thread has this many loads of slots in flight.
+inline constexpr int kSlotsAtOnce = 4;
 
 struct GroupNormPass {
   Item<kGroupNormOperands> item;
@@ -60,14 +70,13 @@ struct GroupNormPass {
                                     int stride = 1) const {
     const TwoSums* slots = slots_of(sample, group);
     const int count = folded ? 1 : tiling.slots_of(group);
-    TwoSums total{};
-    for (int slot = first; slot < count; slot += stride) total.add(slots[slot]);
-    return total;
+    return total_in_batches<kSlotsAtOnce>(first, count, stride,
+                                          [&](int slot) { return slots[slot]; });
   }
-  template <class T>
+  template <class Row, class T>
   OPTIMCORE_KERNEL void read_affine(ChannelTerms<T>& terms, int channel) const {
-    terms.weight = static_cast<T>(weight.get(0, channel, 1));
-    terms.bias = static_cast<T>(bias.get(0, channel));
+    terms.weight = weight.get<Row>(channel, T{1});
+    terms.bias = bias.get<Row>(channel, T{0});
   }
 };
 
@@ -81,7 +90,7 @@ struct GroupNormForward : GroupNormPass {
   double* pivots;  ///< Kept between visits, because the input may be overwritten.
 
   /// What is known of a group before it is measured. The pivot stands in for the mean.
-  template <class T>
+  template <class Row, class T = typename Row::Real>
   OPTIMCORE_KERNEL ChannelTerms<T> begin(const GroupTile& t, int group, Visit visit) const {
     ChannelTerms<T> terms{};
     if (!visit.measures) {
@@ -89,7 +98,7 @@ struct GroupNormForward : GroupNormPass {
     } else if (item.count > 0) {
       const std::int64_t first = tiling.start_of(t.sample, group * tiling.per_group);
       const std::int64_t* walk = walk_of(item, walks, kInput);
-      const DType dtype = item.dtype[kInput];
+      const DType dtype = Row::dtype(kInput, item.dtype[kInput]);
       const std::int64_t offset = walk != nullptr ? offset_in(walk, first) : first * size_of(dtype);
       terms.mean = static_cast<T>(read_at(item.data[kInput] + offset, dtype));
     }
@@ -115,18 +124,18 @@ struct GroupNormForward : GroupNormPass {
     const double shift = total.first * per_element;
     const double variance = maximum(total.second * per_element - shift * shift, 0.0);
     const double centre = pivot + shift;
-    const double scale = 1 / sqrt(variance + eps);
-    if (leads && tiling.slot_of(t, group) == 0) {
-      mean.set(t.sample, group, centre);
-      rstd.set(t.sample, group, scale);
+    const double scale = reciprocal_root(variance + eps);
+    if (leads && mean.data != nullptr && tiling.slot_of(t, group) == 0) {
+      write_as(mean.at(t.sample, group), static_cast<T>(centre));
+      write_as(rstd.at(t.sample, group), static_cast<T>(scale));
     }
     // What rounding takes from the mean goes into the bias.
     const T lost = static_cast<T>((static_cast<T>(centre) - centre) * scale);
     return [centre = static_cast<T>(centre), scale = static_cast<T>(scale),
             lost](ChannelTerms<T>& terms) {
       terms.mean = centre;
-      terms.rstd = scale;
       terms.bias += lost * terms.weight;
+      terms.weight *= scale;
     };
   }
 
@@ -138,7 +147,7 @@ struct GroupNormForward : GroupNormPass {
 
   template <class At, class V = typename At::V>
   OPTIMCORE_KERNEL void write(const At& at, const ChannelTerms<V>& c) const {
-    V z = c.affine(c.normalised(load(at, kInput)));
+    V z = c.affine(load(at, kInput) - c.mean);
     if (silu) z = z * sigmoid(z);
     store(at, kOutput, z);
   }
@@ -153,11 +162,11 @@ struct GroupNormBackward : GroupNormPass {
   TwoSums* channel_sums;  ///< By sample, span and channel. Null if neither table below is wanted.
   Table dweight, dbias;
 
-  template <class T>
+  template <class Row, class T = typename Row::Real>
   OPTIMCORE_KERNEL ChannelTerms<T> begin(const GroupTile& t, int group, Visit /*visit*/) const {
     ChannelTerms<T> terms{};
-    terms.mean = static_cast<T>(mean.get(t.sample, group));
-    terms.rstd = static_cast<T>(rstd.get(t.sample, group));
+    terms.mean = read_as<T>(mean.at(t.sample, group));
+    terms.rstd = read_as<T>(rstd.at(t.sample, group));
     return terms;
   }
 
@@ -185,8 +194,8 @@ struct GroupNormBackward : GroupNormPass {
   }
 
   OPTIMCORE_KERNEL void report_channel(int channel, TwoSums total) const {
-    dbias.set(0, channel, total.first);
-    dweight.set(0, channel, total.second);
+    dbias.set(channel, total.first);
+    dweight.set(channel, total.second);
   }
 
   template <class At, class V = typename At::V>
@@ -208,7 +217,7 @@ struct GroupNormBackward : GroupNormPass {
   OPTIMCORE_KERNEL std::array<V, 2> unwind(const At& at, const ChannelTerms<V>& c) const {
     const V x = load(at, kInput);
     const V dy = load(at, kUpstream);
-    const V unit = c.normalised(x);
+    const V unit = (x - c.mean) * c.rstd;
     if (!silu) return {dy, unit};
     const V z = c.affine(unit);
     const V s = sigmoid(z);

@@ -1,8 +1,10 @@
 // How group norm's work is cut up. A tile is one sample's slab of channels over a span of
 // positions. Each tile measures two sums for each of its channels, these are added up by group,
-// and the tile is then written. A tile that holds whole groups does both in one visit.
+// and the tile is then written. A tile that holds whole groups does both in one visit, and so does
+// a cluster of CUDA blocks whose tiles hold them together.
 #pragma once
 
+#include "kernels/divisor.h"
 #include "kernels/scalars.h"
 
 namespace optimcore::detail {
@@ -22,6 +24,23 @@ struct alignas(16) TwoSums {
   }
 };
 
+/// Adds up `sums(i)` for every `stride`th `i` from `first` to below `end`. A batch is asked for
+/// before any of it is used, so a GPU thread waits once for it.
+template <int kBatch, class Sums>
+OPTIMCORE_KERNEL TwoSums total_in_batches(int first, int end, int stride, Sums sums) {
+  TwoSums total{};
+  OPTIMCORE_NO_UNROLL
+  for (int i = first; i < end; i += kBatch * stride) {
+    std::array<TwoSums, kBatch> batch{};
+    OPTIMCORE_UNROLL
+    for (int k = 0; k < kBatch; ++k) {
+      if (i + k * stride < end) batch[k] = sums(i + k * stride);
+    }
+    for (const TwoSums& each : batch) total.add(each);
+  }
+  return total;
+}
+
 struct GroupTile {
   std::int64_t sample;
   std::int64_t origin;  ///< Its first element.
@@ -30,34 +49,36 @@ struct GroupTile {
 };
 
 struct GroupTiling {
-  std::int64_t samples, positions;
+  std::int64_t samples, positions, sample_size;
   int channels, groups, per_group;
   bool channels_last;
 
   int slab_channels, slabs, span_positions, spans;
   int slots;  ///< The most tiles that share a group.
 
-  bool vectors;    ///< CUDA: whether threads can take whole vectors.
+  int width;       ///< CUDA: the elements that a thread takes in one access.
+  bool clustered;  ///< CUDA: whether a slab's spans form a cluster, and so need only one visit.
   int prefetched;  ///< CUDA: each block's share of an input that the L2 cache can hold, or zero.
   int phases;      ///< CUDA: the teams of threads that share a channel's positions.
   int team_shift;  ///< CUDA, channels first: a team is 2 to this many threads.
+  int group_team_shift;  ///< CUDA: the same for the team that adds up a group's sums.
 
+  Divisor by_per_group, by_slab_channels, by_slabs, by_spans;
+  Divisor by_gap;  ///< CUDA: the positions from one of a thread's accesses to its next.
+  Divisor by_row;  ///< CUDA, channels last: the threads that share a position.
+
+  constexpr bool takes_one_visit() const { return slots == 1 || clustered; }
   constexpr std::int64_t tiles_per_sample() const { return std::int64_t{slabs} * spans; }
   constexpr std::int64_t channel_stride() const { return channels_last ? 1 : positions; }
 
-  /// Tiles that follow each other are neighbours in memory.
+  /// Tiles that follow each other are neighbours in memory, or in a cluster.
   OPTIMCORE_KERNEL GroupTile tile(std::uint32_t number) const {
-    const std::uint32_t inner = channels_last ? slabs : spans;
-    const std::uint32_t outer = channels_last ? spans : slabs;
-    const int fast = number % inner;
-    const int slow = number / inner % outer;
-    GroupTile t{number / inner / outer,
-                0,
-                channels_last ? fast : slow,
-                channels_last ? slow : fast,
-                0,
-                0,
-                0};
+    const bool by_slab = channels_last && !clustered;
+    const int row = number / (by_slab ? by_slabs : by_spans);
+    const int sample = row / (by_slab ? by_spans : by_slabs);
+    const int fast = static_cast<int>(number) - row * (by_slab ? slabs : spans);
+    const int slow = row - sample * (by_slab ? spans : slabs);
+    GroupTile t{sample, 0, by_slab ? fast : slow, by_slab ? slow : fast, 0, 0, 0};
     const std::int64_t first_position = std::int64_t{t.span} * span_positions;
     t.first_channel = t.slab * slab_channels;
     t.channels =
@@ -70,7 +91,7 @@ struct GroupTiling {
   }
 
   OPTIMCORE_KERNEL std::int64_t start_of(std::int64_t sample, int channel) const {
-    return sample * channels * positions + channel * channel_stride();
+    return sample * sample_size + channel * channel_stride();
   }
 
   /// The tile's channels, counted from its first, that are in `group`.
@@ -82,12 +103,12 @@ struct GroupTiling {
     return {begin > 0 ? begin : 0, begin + per_group < t.channels ? begin + per_group : t.channels};
   }
 
-  OPTIMCORE_KERNEL int first_slab(int group) const { return group * per_group / slab_channels; }
+  OPTIMCORE_KERNEL int first_slab(int group) const { return group * per_group / by_slab_channels; }
   OPTIMCORE_KERNEL int slot_of(const GroupTile& t, int group) const {
     return (t.slab - first_slab(group)) * spans + t.span;
   }
   OPTIMCORE_KERNEL int slots_of(int group) const {
-    return (((group + 1) * per_group - 1) / slab_channels - first_slab(group) + 1) * spans;
+    return (((group + 1) * per_group - 1) / by_slab_channels - first_slab(group) + 1) * spans;
   }
 };
 

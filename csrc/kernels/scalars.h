@@ -11,6 +11,14 @@ namespace optimcore::detail {
 OPTIMCORE_KERNEL float multiply_add(float a, float b, float c) { return ::fmaf(a, b, c); }
 OPTIMCORE_KERNEL double multiply_add(double a, double b, double c) { return ::fma(a, b, c); }
 
+OPTIMCORE_KERNEL double reciprocal_root(double x) {
+#ifdef __CUDACC__
+  return ::rsqrt(x);
+#else
+  return 1 / sqrt(x);
+#endif
+}
+
 template <class T>
 OPTIMCORE_KERNEL T read_as(const void* address) {
 #ifdef __CUDACC__

@@ -74,6 +74,7 @@ OPTIMCORE_KERNEL const std::int64_t* walk_of(const Item<N>& item, const std::int
 OPTIMCORE_KERNEL std::int64_t offset_in(const std::int64_t* walk, std::int64_t index) {
   const std::int64_t* axis = walk + 1;
   std::int64_t offset = 0;
+  OPTIMCORE_NO_UNROLL
   for (std::int64_t left = walk[0]; left > 1; --left, axis += 2) {
     offset += index % axis[0] * axis[1];
     index /= axis[0];

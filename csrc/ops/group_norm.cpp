@@ -61,12 +61,14 @@ class Preparation {
     Worklist<kGroupNormOperands> work;
     work.add({&x_, out, dy}, order);
     pass.item = work.items[0];
-    choose_tiles(tiling, pass.item, x_.device.is_cuda());
-    Executor::check_chunk_count(tiling.samples * tiling.tiles_per_sample());
 
     Executor executor(check.device(), context_);
+    const bool on_cuda = executor.on_cuda(
+        [&]<class Stream>(Stream) { tile_for_cuda(tiling, pass.item, cuda::has_clusters()); });
+    if (!on_cuda) tile_for_cpu(tiling);
+    Executor::check_chunk_count(tiling.samples * tiling.tiles_per_sample());
     if (pass.item.walk != 0) executor.stage(pass.walks, work.walks);
-    if (tiling.slots > 1 || pass.item.data[kOutput] == nullptr) {
+    if (!tiling.takes_one_visit() || pass.item.data[kOutput] == nullptr) {
       executor.reserve(pass.partials, tiling.samples * tiling.groups * tiling.slots);
     }
     reserve(executor);
@@ -110,6 +112,7 @@ class Preparation {
     tiling.positions = 1;
     for (int axis = 1; axis < rank; ++axis)
       tiling.positions *= axis != channel_axis_ ? x_.shape[axis] : 1;
+    tiling.sample_size = tiling.channels * tiling.positions;
     pass_.per_element = 1 / (static_cast<double>(tiling.positions) * tiling.per_group);
   }
 
@@ -139,7 +142,7 @@ void group_norm(const Tensor& x, const Tensor& y, const GroupNormOptions& option
   if (!same_view(x, y)) job.footprint.read({"x"}, x);
   if (statistics_out) job.read_statistics(*statistics_out, true);
   job.run(pass, &y, nullptr, [&](Executor& executor) {
-    if (pass.tiling.slots > 1)
+    if (!pass.tiling.takes_one_visit())
       executor.reserve(pass.pivots, pass.tiling.samples * pass.tiling.groups);
   });
 }

@@ -1,6 +1,7 @@
 #include "ops/group_tiling.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 #include "cuda/tuning.h"
@@ -22,52 +23,104 @@ int slab_in_units(const GroupTiling& t, int64_t unit, int64_t wanted, int most) 
   return std::clamp<int64_t>(parts(wanted, unit), 1, most / unit) * unit;
 }
 
-/// Spans that give tiles of about `elements`, or one if that gives at most `whole`.
-void cut_positions(GroupTiling& t, int slab, int64_t elements, int64_t whole) {
-  t.slab_channels = std::min(slab, t.channels);
-  const int64_t size = t.slab_channels * t.positions;
-  const int64_t spans = size <= whole ? 1 : std::max<int64_t>(size / elements, 2);
+void cut_spans(GroupTiling& t, int64_t spans) {
   const int multiple = t.channels_last ? 1 : 64;
   t.span_positions = std::max<int64_t>(parts(parts(t.positions, spans), multiple), 1) * multiple;
 }
 
-void tile_for_cpu(GroupTiling& t) {
-  constexpr int64_t kTile = 65536;
-  // A tile that is read a second time at once should still be in the L2 cache.
-  const bool plenty = t.samples * (t.channels_last ? 1 : t.groups) >= 16;
-  const int64_t whole = plenty ? 4 * kTile : kTile / 2;
-  const int slab = t.channels_last
-                       ? even_slab(t, kCpuSlab, 16)
-                       : slab_in_units(t, t.per_group, kTile / 4 / (t.positions + 1), kCpuSlab);
-  cut_positions(t, slab, t.channels_last ? std::max<int64_t>(kTile, 64 * slab) : kTile, whole);
+/// Spans that give tiles of about `elements`, or one if that gives at most `whole`.
+void cut_positions(GroupTiling& t, int slab, int64_t elements, int64_t whole) {
+  t.slab_channels = std::min(slab, t.channels);
+  const int64_t size = t.slab_channels * t.positions;
+  cut_spans(t, size <= whole ? 1 : std::max<int64_t>(size / elements, 2));
 }
 
-void tile_for_cuda(GroupTiling& t, const Item<kGroupNormOperands>& item) {
+void count_tiles(GroupTiling& t) {
+  t.slabs = parts(t.channels, t.slab_channels);
+  t.spans = std::max<int64_t>(parts(t.positions, t.span_positions), 1);
+  const bool whole_groups = t.slab_channels % t.per_group == 0;
+  t.slots = t.spans * (whole_groups ? 1 : parts(t.per_group - 1, t.slab_channels) + 1);
+  t.by_per_group = Divisor(t.per_group);
+  t.by_slab_channels = Divisor(t.slab_channels);
+  t.by_slabs = Divisor(t.slabs);
+  t.by_spans = Divisor(t.spans);
+}
+
+int width_for(const GroupTiling& t, const Item<kGroupNormOperands>& item) {
   const int bytes = size_of(item.dtype[kInput]);
-  t.vectors =
-      item.dense && bytes < 8 && (t.channels_last ? t.channels : t.positions) % cuda::kVector == 0;
-  const int width = t.vectors ? cuda::kVector : 1;
+  if (!item.dense || bytes == 8 ||
+      (t.channels_last ? t.channels : t.positions) % cuda::kVector != 0)
+    return 1;
+  const auto aligned = [&](int k) {
+    return reinterpret_cast<std::uintptr_t>(item.data[k]) % 16 == 0;
+  };
+  const bool wide = bytes == 2 && !t.channels_last && item.data[kUpstream] == nullptr &&
+                    t.positions % cuda::kWideVector == 0 && aligned(kInput) && aligned(kOutput);
+  return wide ? cuda::kWideVector : cuda::kVector;
+}
+
+void cut_for_blocks(GroupTiling& t, const Item<kGroupNormOperands>& item) {
+  const int bytes = size_of(item.dtype[kInput]);
   // A small input is spread over one wave of blocks on a large GPU.
   const int64_t elements = std::clamp<int64_t>(item.count / 512, 4096, 65536);
   const int64_t whole = std::max<int64_t>(elements * 13 / 10, 12288);
+  if (!t.channels_last) {
+    return cut_positions(t,
+                         slab_in_units(t, t.per_group, elements / 3 / (t.positions + 1), kCudaSlab),
+                         elements, whole);
+  }
+  // A slab of whole groups saves a launch, but a narrow one wastes much of each access.
+  const int unit = std::lcm(t.per_group, t.width);
+  int slab = slab_in_units(t, unit, std::max<int64_t>(64 / bytes, elements / 2 / (t.positions + 1)),
+                           kCudaSlab);
+  if (slab * t.positions > whole) {
+    slab = item.count <= 8 << 20 ? slab_in_units(t, unit, 128 / bytes, kCudaSlab)
+                                 : even_slab(t, kCudaSlab, 16);
+  } else if (item.data[kUpstream] == nullptr && slab * bytes % 32 == 16 && 2 * slab <= kCudaSlab &&
+             item.count >= 512 * slab * t.positions) {
+    // Going forward, half as many blocks do better if that lets them have whole sectors of memory.
+    return cut_positions(t, 2 * slab, 2 * elements, 2 * whole);
+  }
+  cut_positions(t, slab, elements, whole);
+}
 
-  if (t.channels_last) {
-    // A slab of whole groups saves a launch, but a narrow one wastes much of each access.
-    const int unit = std::lcm(t.per_group, width);
-    int slab = slab_in_units(
-        t, unit, std::max<int64_t>(64 / bytes, elements / 2 / (t.positions + 1)), kCudaSlab);
-    if (slab * t.positions > whole) {
-      const bool small = item.count <= 8 << 20;
-      slab = small ? slab_in_units(t, unit, 128 / bytes, kCudaSlab) : even_slab(t, kCudaSlab, 16);
-    }
-    cut_positions(t, slab, elements, whole);
-    t.phases = cuda::kThreads / (t.slab_channels / width);
+/// Gives whole groups to a cluster, where the L2 cache then serves more of the second reading. The
+/// limits are measured ones.
+void cut_for_clusters(GroupTiling& t, const Item<kGroupNormOperands>& item) {
+  const int size = size_of(item.dtype[kInput]);
+  const bool one_span = t.span_positions >= t.positions;
+  if (!t.channels_last) {
+    const bool whole_groups = t.slab_channels % t.per_group == 0;
+    if (!one_span || !whole_groups || t.slab_channels * t.positions < 32768) return;
+    cut_spans(t, 2);
+    t.clustered = t.span_positions < t.positions;
     return;
   }
-  cut_positions(t, slab_in_units(t, t.per_group, elements / 3 / (t.positions + 1), kCudaSlab),
-                elements, whole);
-  // Teams and phases that leave few threads idle, with several accesses for each thread to make.
-  const int64_t accesses = std::min<int64_t>(t.span_positions, t.positions) / width;
+  if (one_span || item.count * size < 64 << 20) return;
+  constexpr int64_t kCachedTile = 56 << 10;
+  const int bytes = item.data[kUpstream] != nullptr ? 2 * size : size;
+  for (const int row_bytes : {128, 64}) {
+    const int slab = row_bytes / size;
+    const auto spans = std::bit_ceil<std::uint64_t>(parts(slab * t.positions * bytes, kCachedTile));
+    if (slab % t.per_group != 0 || slab > t.channels || spans > cuda::kLargestCluster) continue;
+    t.slab_channels = slab;
+    cut_spans(t, static_cast<int64_t>(spans));
+    t.clustered = spans > 1;
+    return;
+  }
+}
+
+/// Teams and phases that leave few threads idle, with several accesses for each thread to make.
+void form_teams(GroupTiling& t) {
+  const unsigned peers = std::min({t.per_group, t.slab_channels, 32});
+  t.group_team_shift = static_cast<int>(std::bit_width(peers)) - 1;
+  if (t.channels_last) {
+    t.phases = cuda::kThreads / (t.slab_channels / t.width);
+    t.by_gap = Divisor(t.phases);
+    t.by_row = Divisor(t.slab_channels / t.width);
+    return;
+  }
+  const int64_t accesses = std::min<int64_t>(t.span_positions, t.positions) / t.width;
   int64_t least = std::numeric_limits<int64_t>::max();
   for (int shift = 5; shift >= (accesses < 16 ? 0 : 3); --shift) {
     for (int phases = 1; phases <= 32 && phases * t.slab_channels <= cuda::kThreads * cuda::kVector;
@@ -79,26 +132,34 @@ void tile_for_cuda(GroupTiling& t, const Item<kGroupNormOperands>& item) {
       least = cost;
       t.team_shift = shift;
       t.phases = phases;
+      t.by_gap = Divisor((phases << shift) * t.width);
     }
   }
 }
 
 }  // namespace
 
-void choose_tiles(GroupTiling& t, const Item<kGroupNormOperands>& item, bool on_cuda) {
-  if (on_cuda) {
-    tile_for_cuda(t, item);
-  } else {
-    tile_for_cpu(t);
-  }
-  t.slabs = parts(t.channels, t.slab_channels);
-  t.spans = std::max<int64_t>(parts(t.positions, t.span_positions), 1);
-  const int64_t bytes =
-      item.count * size_of(item.dtype[kInput]) * (item.data[kUpstream] != nullptr ? 2 : 1);
-  if (bytes > 0 && bytes <= 24 << 20)
+void tile_for_cpu(GroupTiling& t) {
+  constexpr int64_t kTile = 65536;
+  // A tile that is read a second time at once should still be in the L2 cache.
+  const bool plenty = t.samples * (t.channels_last ? 1 : t.groups) >= 16;
+  const int64_t whole = plenty ? 4 * kTile : kTile / 2;
+  const int slab = t.channels_last
+                       ? even_slab(t, kCpuSlab, 16)
+                       : slab_in_units(t, t.per_group, kTile / 4 / (t.positions + 1), kCpuSlab);
+  cut_positions(t, slab, t.channels_last ? std::max<int64_t>(kTile, 64 * slab) : kTile, whole);
+  count_tiles(t);
+}
+
+void tile_for_cuda(GroupTiling& t, const Item<kGroupNormOperands>& item, bool has_clusters) {
+  t.width = width_for(t, item);
+  cut_for_blocks(t, item);
+  if (has_clusters && t.width > 1 && item.data[kOutput] != nullptr) cut_for_clusters(t, item);
+  count_tiles(t);
+  form_teams(t);
+  const int64_t bytes = item.count * size_of(item.dtype[kInput]);
+  if (item.data[kUpstream] == nullptr && t.slots == 1 && bytes > 0 && bytes <= 24 << 20)
     t.prefetched = item.count / (t.samples * t.tiles_per_sample());
-  const bool whole_groups = t.slab_channels % t.per_group == 0;
-  t.slots = t.spans * (whole_groups ? 1 : parts(t.per_group - 1, t.slab_channels) + 1);
 }
 
 }  // namespace optimcore::detail

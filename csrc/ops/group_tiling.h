@@ -1,11 +1,12 @@
-// Choosing group norm's tiles. They depend on the shape and the backend alone, and so do results.
+// Choosing group norm's tiles. They depend on the layout and the device alone, and so do results.
 #pragma once
 
 #include "kernels/group_tiles.h"
 
 namespace optimcore::detail {
 
-/// Completes `tiling`, whose shape and layout are set.
-void choose_tiles(GroupTiling& tiling, const Item<kGroupNormOperands>& item, bool on_cuda);
+/// These complete `tiling`, whose shape and layout are set.
+void tile_for_cpu(GroupTiling& tiling);
+void tile_for_cuda(GroupTiling& tiling, const Item<kGroupNormOperands>& item, bool has_clusters);
 
 }  // namespace optimcore::detail

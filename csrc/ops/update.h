@@ -64,8 +64,12 @@ class Update<Rule, Keeping> {
     executor.reserve(step_.settle.ratios, work.items.size());
     if (whole_passes_) {
       executor.plan_map<Finish<Rule, Keeping>>(second_, work);
+    } else if (!executor.is_cuda()) {
+      const std::int64_t most = cpu::largest_unshared(work.elements, executor.threads());
+      executor.plan_map<Finish<Rule, Keeping>>(
+          second_, work, [&](std::size_t i) { return work.items[i].count > most; });
     } else if constexpr (cuda::kBuilt) {
-      if (executor.is_cuda()) plan_on_chip(executor, work, decision);
+      plan_on_chip(executor, work, decision);
     }
   }
 
@@ -85,7 +89,7 @@ class Update<Rule, Keeping> {
       if (part == Part::first) return;
       executor.decide(step_.settle, nullptr, step_.pass.item_count);
     } else if (!executor.is_cuda()) {
-      cpu::step_in_batches(step_, executor.threads());
+      return cpu::step_in_batches(step_, second_, executor.threads());
     } else if constexpr (Keeping::kIsPlain) {
       executor.on_cuda([&](auto stream) { cuda::step_on_chip(step_, rendezvous_, stream); });
     }
@@ -104,7 +108,7 @@ class Update<Rule, Keeping> {
 
   bool whole_passes_;
   TrustStep<Rule, Keeping> step_{};
-  Pass<kStepOperands> second_{};  ///< Over the items that the first leaves unfinished.
+  Pass<kStepOperands> second_{};  ///< Over the items that need a second pass by all threads.
   cuda::Rendezvous rendezvous_{};
 };
 

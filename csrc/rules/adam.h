@@ -31,7 +31,7 @@ struct AdamMoments {
   }
   template <class V>
   OPTIMCORE_KERNEL V quotient(V m, V v) const {
-    return mean(m) / (sqrt(v) * root_correction + eps);
+    return mean(m) / multiply_add(sqrt(v), V(root_correction), V(eps));
   }
 };
 
@@ -76,8 +76,8 @@ struct AdamRule {
     auto& [m, v, v_max] = state;
     if (!kDecoupled) g = add_decay(g, p, c.decay);
     c.adam.advance(m, v, g);
-    if (c.amsgrad) v_max = maximum(v_max, v);
-    const V move = c.adam.quotient(m, c.amsgrad ? v_max : v);
+    v_max = c.amsgrad ? maximum(v_max, v) : V(v);
+    const V move = c.adam.quotient(m, v_max);
     p = p - (kDecoupled ? add_decay(move, p, c.decay) : move);
   }
 };

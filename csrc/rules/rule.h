@@ -10,7 +10,8 @@
 //   prepare(c, o, lr, t) fills them in for one tensor's step t (from 1), computing in double
 //   update(p, g, s, c)   the formula, on lanes V of weights, gradients and moments
 //
-// V has the arithmetic and comparison operators, sqrt, abs and select(mask, yes, no).
+// V has the arithmetic and comparison operators, sqrt, abs, multiply_add(a, b, c) and
+// select(mask, yes, no).
 #pragma once
 
 #include <array>
@@ -25,9 +26,11 @@
 #ifdef __CUDACC__
 #define OPTIMCORE_KERNEL __device__ __forceinline__
 #define OPTIMCORE_UNROLL _Pragma("unroll")
+#define OPTIMCORE_NO_UNROLL _Pragma("unroll 1")
 #else
 #define OPTIMCORE_KERNEL __attribute__((always_inline)) inline
 #define OPTIMCORE_UNROLL _Pragma("GCC unroll 16")
+#define OPTIMCORE_NO_UNROLL
 #endif
 
 namespace optimcore::detail {
@@ -74,7 +77,7 @@ OPTIMCORE_KERNEL V maximum(V a, V b) {
 /// `x + decay * p`; without decay, `x` whatever `p` holds.
 template <class V, class T>
 OPTIMCORE_KERNEL V add_decay(V x, V p, T decay) {
-  return decay != 0 ? x + decay * p : x;
+  return decay != 0 ? multiply_add(V(decay), p, x) : x;
 }
 
 /// The running average `beta * average + (1 - beta) * sample`.
@@ -89,11 +92,11 @@ struct Average {
   }
   template <class V>
   OPTIMCORE_KERNEL V of(V average, V sample) const {
-    return keep * average + take * sample;
+    return multiply_add(V(keep), average, take * sample);
   }
   template <class V>
   OPTIMCORE_KERNEL V of_square(V average, V sample) const {
-    return keep * average + take * sample * sample;
+    return multiply_add(V(keep), average, take * sample * sample);
   }
 };
 
