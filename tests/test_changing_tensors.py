@@ -95,13 +95,25 @@ def test_a_tensor_that_goes_bad_is_refused(device, spoil, error, text):
     assert p.tolist() == [-4.25] * 8
 
 
-def test_memory_that_is_swapped_only_for_a_reset(device):
+def test_a_weight_that_becomes_lazily_negated_is_refused(device):
+    p = torch.ones(2, device=device)
+    opt = oc.SGD([p], lr=1)
+    for _ in range(3):
+        opt.step([torch.zeros_like(p)])
+    p.data = torch._neg_view(p.data)
+    with pytest.raises(ValueError, match="lazily negated"):
+        opt.step([torch.ones(2, device=device)])
+
+
+@pytest.mark.parametrize("call", [oc.SGD.reset, lambda opt: opt.add_group(oc.Group([]))])
+def test_memory_that_is_swapped_only_between_steps(device, call):
     p, g = torch.zeros(2, device=device), torch.ones(2, device=device)
     own, other = p.data, torch.zeros(2, device=device)
     opt = oc.SGD([p], lr=1, ema_decay=0.5)
     opt.step([g])
     p.data = other
-    opt.reset()
+    for _ in range(2):
+        call(opt)
     p.data = own
-    opt.step([g])
+    opt.step([g, *[[]] * (len(opt.groups) - 1)])
     assert (own.tolist(), other.tolist()) == ([-2, -2], [0, 0])

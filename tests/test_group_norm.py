@@ -208,6 +208,12 @@ def test_a_nan_stays_in_its_group(xp, last):
     assert np.isnan(y).sum() == 18
 
 
+@pytest.mark.parametrize(("spread", "weight"), [(1e-30, 1e10), (1e30, 1e-12)])
+def test_a_weight_and_a_spread_at_opposite_ends_of_the_range(xp, spread, weight):
+    y = oc.group_norm(xp.array([[[-spread, spread]]]), 1, xp.array([weight]), eps=0)
+    assert_close(y, [[[-weight, weight]]])
+
+
 def test_silu_far_from_zero(xp):
     bias = np.array([-1e30, -100, -20, 0, 20, 100, 1e30], F32)
     y = oc.group_norm(xp.array(np.zeros((1, 7), F32)), 1, bias=xp.array(bias), activation="silu")

@@ -44,6 +44,7 @@ class Engine {
       dtypes.push_back(params[i].value.dtype);
     }
     state_.extend(call, std::span(params).subspan(first), specs, first);
+    rereader_.forget();
     params_ = std::move(params);
     needs_ = std::move(needs);
     dtypes_ = std::move(dtypes);
@@ -116,7 +117,7 @@ class Engine {
   void reset() {
     Call call(rule_->name(), paths_in(tree_.get()));
     anchor(call);
-    rereader_.begin();  // The views are about to change behind its back.
+    rereader_.forget();
     for (std::size_t i = 0; i < params_.size(); ++i) {
       if (!params_[i].ema) continue;
       call.read(tree_->leaves()[i], Use::read, {"params", i}, params_[i].value);
@@ -153,7 +154,6 @@ class Engine {
   /// Pointers are read afresh at every step: a tensor's memory can be swapped under it.
   void read_tensors(Call& call, const Leaves& grads) {
     rereader_.begin();
-    rereader_.note(params_.size());
     for (std::size_t i = 0; i < params_.size(); ++i) {
       Parameter& param = params_[i];
       const bool steps = !grads[i].is_none();

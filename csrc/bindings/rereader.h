@@ -14,9 +14,10 @@ class Rereader {
  public:
   /// Starts a step.
   void begin();
+  /// Must be called when anything but `read` changes a view.
+  void forget() { complete_ = false; }
 
-  /// As `Call::read`. Nothing else may change `out` between steps. An array that is only read may
-  /// move without counting as a change.
+  /// As `Call::read`. An array whose `use` is `read` may move without counting as a change.
   void read(Call& call, py::handle array, Use use, Name name, Tensor& out) {
     if (!recognise(call, array, use, out)) read_anew(call, array, use, name, out);
   }

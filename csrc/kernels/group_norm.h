@@ -32,7 +32,7 @@ struct Table {
 /// What the formulas need for one channel of one sample: as numbers, or as lanes of them.
 template <class V>
 struct ChannelTerms {
-  V mean, rstd, weight, bias;     ///< Forward: `rstd` is multiplied into the weight.
+  V mean, rstd, weight, bias;
   V mean_gradient, mean_product;  ///< Backward: minus the group's means of the two terms.
 
   /// The same terms as `f` converts them. It is given a pointer to each member.
@@ -43,6 +43,8 @@ struct ChannelTerms {
             f(&S::bias), f(&S::mean_gradient), f(&S::mean_product)};
   }
 
+  /// `rstd` times the weight could leave the range of float32, so they are applied in turn.
+  OPTIMCORE_KERNEL auto normalised(const V& x) const { return (x - mean) * rstd; }
   OPTIMCORE_KERNEL auto affine(const V& unit) const { return multiply_add(unit, weight, bias); }
 };
 
@@ -135,7 +137,7 @@ struct GroupNormForward : GroupNormPass {
             lost](ChannelTerms<T>& terms) {
       terms.mean = centre;
       terms.bias += lost * terms.weight;
-      terms.weight *= scale;
+      terms.rstd = scale;
     };
   }
 
@@ -147,7 +149,7 @@ struct GroupNormForward : GroupNormPass {
 
   template <class At, class V = typename At::V>
   OPTIMCORE_KERNEL void write(const At& at, const ChannelTerms<V>& c) const {
-    V z = c.affine(load(at, kInput) - c.mean);
+    V z = c.affine(c.normalised(load(at, kInput)));
     if (silu) z = z * sigmoid(z);
     store(at, kOutput, z);
   }
@@ -217,7 +219,7 @@ struct GroupNormBackward : GroupNormPass {
   OPTIMCORE_KERNEL std::array<V, 2> unwind(const At& at, const ChannelTerms<V>& c) const {
     const V x = load(at, kInput);
     const V dy = load(at, kUpstream);
-    const V unit = (x - c.mean) * c.rstd;
+    const V unit = c.normalised(x);
     if (!silu) return {dy, unit};
     const V z = c.affine(unit);
     const V s = sigmoid(z);
