@@ -108,14 +108,14 @@ class Stepper {
 
   /// A DTensor's own part. The adapter has seen to the placements.
   static py::handle local(Call& call, py::handle tensor) {
-    static const py::handle kLocal = interned("_local_tensor");
-    return kind_of(tensor).unwrap ? call.hold(py::getattr(tensor, kLocal)) : call.hold(tensor);
+    return kind_of(tensor).unwrap ? call.hold(py::getattr(tensor, "_local_tensor"))
+                                  : call.hold(tensor);
   }
 
   bool list_parameters(Call& call, const py::list& groups, const py::object& grads) {
     static const py::handle kParams = interned("params");
     static const py::handle kGrad = interned("grad");
-    call.expect(7 * owners_.size());
+    call.expect(6 * owners_.size());
     owners_.clear();
     for (std::size_t g = 0; g < groups.size(); ++g) {
       for (const py::handle owner : py::list(groups[g][kParams])) {
@@ -130,14 +130,15 @@ class Stepper {
           continue;
         }
         if (grads.is_none() && kind_of(owner).unwrap) return false;
-        rereader_.read(call, local(call, owner), Use::write, {"params", i}, param.value);
+        rereader_.read(call, grads.is_none() ? owner : local(call, owner), Use::write,
+                       {"params", i}, param.value);
         if (param.value.device != call.device()) return false;
         if (!detail::is_floating(param.value.dtype))
           call.check().floating({"params", i}, param.value);
         rereader_.read(call, local(call, grad), Use::read, {"grads", i},
                        param.grad ? *param.grad : param.grad.emplace());
       }
-      rereader_.note(owners_.size());
+      rereader_.note(std::ssize(owners_));
     }
     params_.resize(owners_.size());
     counts_.resize(owners_.size());
@@ -180,7 +181,7 @@ class Stepper {
         spec = needs[param.group].for_weight(param.value.dtype);
       }
       detail::each_slot(spec, param, [&](const auto& slot, auto& place, SlotKind kind) {
-        if (!slot) return place.reset();
+        if (!slot) return;  // The core ignores what an earlier step left there.
         read(*slot, place ? *place : place.emplace());
         if (ready && kind == SlotKind::scales)
           trim_scales(*place, detail::slot_layout(param.value, *slot, kind));
