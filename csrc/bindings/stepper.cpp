@@ -172,9 +172,11 @@ class Stepper {
           call.check().fail({"params", i, slot.name}, "is missing, or of another dtype or device");
         ready = false;
       };
-      Tensor& count = counts_[i];
+      Tensor& count = counts_[i].view;
+      const void* before = count.data;
       read({"step", DType::int64}, count);
       if (ready && count.shape.size() != 0) call.check().shape({"params", i, "step"}, count, {});
+      if (ready && count.data != before) counts_[i].hold(PyDict_GetItemString(own.ptr(), "step"));
       param.step = static_cast<std::int64_t*>(count.data);
       if (const std::pair now(param.group, param.value.dtype); now != specified) {
         specified = now;
@@ -210,6 +212,15 @@ class Stepper {
         .text;
   }
 
+  struct Count {
+    /// torch is slow to export a tensor that only Python refers to. Moments are not held like this,
+    /// as their memory must be freed when a user drops them.
+    void hold(py::handle tensor) { capsule = kind_of(tensor).library.attr("export")(tensor); }
+
+    Tensor view;
+    py::object capsule;
+  };
+
   struct Key {
     const char* name;
     bool coded;
@@ -220,7 +231,7 @@ class Stepper {
   std::vector<Key> keys_;
   std::vector<py::handle> owners_;  ///< Held by the call.
   std::vector<Parameter> params_;
-  std::vector<Tensor> counts_;
+  std::vector<Count> counts_;
   Rereader rereader_;
   StepAnswers answers_;
   Workspace workspace_;

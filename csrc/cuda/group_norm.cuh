@@ -108,8 +108,11 @@ void group_norm(Direction pass, void* stream) {
     if (pass.channel_sums != nullptr) summing = (tiling.channels - 1) / kSummedChannels + 1;
   }
   const unsigned cluster = tiling.clustered ? tiling.spans : 1;
+  // Narrow slabs whose input is prefetched are slower for an early start.
+  const bool waits = tiling.channels_last && tiling.prefetched > 0;
   if (tiles > 0)
-    launch(kernel, {tiles, stream, 0, early, cluster}, pass, Visit{true, writes && at_once}, 0);
+    launch(kernel, {tiles, stream, 0, early && !waits, cluster}, pass,
+           Visit{true, writes && at_once}, 0);
   // With more slots for each thread, every block adding them up costs more than a launch.
   if (second > 0 && tiling.slots > kSlotsAtOnce << tiling.group_team_shift) {
     const auto blocks =
