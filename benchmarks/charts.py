@@ -8,20 +8,25 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 
-PEERS = {"torch-fused": "torch clip + fused AdamW", "optax": "optax, jitted"}
+#: Each peer, and what its users would change to.
+PAIRS = {
+    "optimcore.torch over torch's clip + fused AdamW": ("torch-fused", "optimcore.torch"),
+    "optimcore.jax over jitted optax": ("optax", "optimcore.jax"),
+}
 
 
 def speed(results: dict[str, Any], axes: Any) -> None:
     rows = [row for row in results["results"] if row["operation"] == "clip_adamw"]
     models = list(dict.fromkeys(row["model"] for row in rows))
-    for k, (peer, label) in enumerate(PEERS.items()):
-        own = [row for row in rows if row["contender"] == peer]
-        places = [models.index(row["model"]) + 0.4 * k - 0.2 for row in own]
-        bars = axes.bar(places, [row["speed_up"] for row in own], 0.4, label=label)
-        axes.bar_label(bars, fmt="%.1f")
+    ms = {(row["model"], row["contender"]): row["ms"] for row in rows}
+    for k, (label, (peer, ours)) in enumerate(PAIRS.items()):
+        timed = [model for model in models if (model, peer) in ms and (model, ours) in ms]
+        places = [models.index(model) + 0.4 * k - 0.2 for model in timed]
+        gains = [ms[model, peer] / ms[model, ours] for model in timed]
+        axes.bar_label(axes.bar(places, gains, 0.4, label=label), fmt="%.1f")
     axes.set_xticks(range(len(models)), models)
     axes.axhline(1, color="grey", linewidth=0.8)
-    axes.set(ylabel="times faster than", title=f"clip + AdamW on an {results['machine']['gpu']}")
+    axes.set(ylabel="times as fast", title=f"clip + AdamW on an {results['machine']['gpu']}")
 
 
 def precision(curves: dict[str, list[list[float]]], axes: Any) -> None:

@@ -41,16 +41,18 @@ class Crowding {
   void record(Clock::duration taken, Clock::duration alone) {
     ++regions_since_stall_;
     if (taken < 2 * alone + std::chrono::microseconds(50)) return;
-    // One stall may be a pool that had to be started.
-    if (regions_since_stall_ <= 4) {
-      stall_ = taken;
-      until_ = Clock::now() + std::min<Clock::duration>(50 * taken, std::chrono::seconds(1));
-    }
-    regions_since_stall_ = 0;
+    // One stall may be a pool that had to be woken, as it must be after working alone for a while.
+    const bool again = regions_since_stall_ <= 4;
+    regions_since_stall_ = again ? kLongAgo : 0;
+    if (!again) return;
+    stall_ = taken;
+    until_ = Clock::now() + std::min<Clock::duration>(50 * taken, std::chrono::seconds(1));
   }
 
  private:
-  std::int64_t regions_since_stall_ = 100;
+  static constexpr std::int64_t kLongAgo = 100;
+
+  std::int64_t regions_since_stall_ = kLongAgo;
   Clock::duration stall_{};
   Clock::time_point until_{};
 };
