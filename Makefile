@@ -1,8 +1,9 @@
 # Each target makes the environment that it needs, in .venv. They need Python 3.11 or newer and a
-# C++20 compiler with OpenMP; CUDA is built too if nvcc is found.
+# C++20 compiler with OpenMP; CUDA is built too if nvcc is found. The C++ tests need doctest.
 PYTHON ?= python3
 VENV := .venv
 BUILD := build/dev
+TESTS := OFF
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 PIP := $(VENV)/bin/python -m pip install --quiet
 CXX_FILES = $(shell find csrc tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
@@ -15,6 +16,9 @@ CONFIGURE := $(CMAKE) -G Ninja --log-level=WARNING
 
 demo: $(VENV)/has-demo install
 	$(VENV)/bin/python examples/digits.py
+
+# These build the C++ tests too.
+test lint: TESTS := ON
 
 test: $(VENV)/has-test install
 	$(VENV)/bin/ctest --test-dir $(BUILD) --output-on-failure
@@ -34,7 +38,7 @@ format: $(VENV)/has-lint
 
 install: $(VENV)/has-demo
 	@echo "Building optimcore; the first time takes a few minutes."
-	$(PIP) --no-build-isolation -Cbuild-dir=$(BUILD) -Ccmake.define.OPTIMCORE_TESTS=ON \
+	$(PIP) --no-build-isolation -Cbuild-dir=$(BUILD) -Ccmake.define.OPTIMCORE_TESTS=$(TESTS) \
 		-Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON .
 
 # Builds the C++ example against an installed tree, and runs it.
@@ -49,7 +53,7 @@ check-sanitizers: $(VENV)/has-build
 	$(CONFIGURE) -S . -B build/sanitized -DOPTIMCORE_CUDA=OFF -DOPTIMCORE_TESTS=ON \
 		-DOPTIMCORE_SANITIZE=ON -DCMAKE_BUILD_TYPE=None
 	$(CMAKE) --build build/sanitized
-	build/sanitized/tests/cpp/optimcore_tests cpu
+	build/sanitized/tests/optimcore_tests cpu
 
 # The rest take too long for CI. Each script says what it needs.
 wheel: $(VENV)/has-release

@@ -2,7 +2,7 @@
 
 import pytest
 
-from test_process import python
+from processes import python
 
 
 @pytest.mark.parametrize(

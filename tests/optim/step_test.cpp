@@ -1,16 +1,17 @@
-#include "harness.h"
+#include "device.h"
 
 using namespace test;
 
-TEST(adam_takes_a_first_step) {
+TEST_CASE("adam takes a first step") {
   const Weight w({1, 2, 3}, {0.1F, 0.2F, 0.3F});
   oc::step(std::vector{w.parameter()}, oc::AdamOptions{.lr = 0.01});
   CHECK(near(w.value, {0.99, 1.99, 2.99}));
-  CHECK(near(w.first, {0.01, 0.02, 0.03}) && near(w.second, {1e-5, 4e-5, 9e-5}));
+  CHECK(near(w.first, {0.01, 0.02, 0.03}));
+  CHECK(near(w.second, {1e-5, 4e-5, 9e-5}));
   CHECK(near(w.count, {1}));
 }
 
-TEST(groups_share_one_clip_and_results_stay_on_the_device) {
+TEST_CASE("groups share one clip and results stay on the device") {
   const Weight a({0}, {6}), b({0}, {8});
   const Array<float> lr{2}, norm{0};
   const Array<std::int64_t> steps{41};
@@ -19,10 +20,13 @@ TEST(groups_share_one_clip_and_results_stay_on_the_device) {
   oc::step(
       std::vector{a.parameter(0), b.parameter(1)}, groups,
       {.max_grad_norm = 1, .grad_scale = 2, .norm_out = norm.view({}), .step_count = steps.data()});
-  CHECK(near(a.value, {-0.6}) && near(b.value, {-1.6}) && near(norm, {5}) && near(steps, {42}));
+  CHECK(near(a.value, {-0.6}));
+  CHECK(near(b.value, {-1.6}));
+  CHECK(near(norm, {5}));
+  CHECK(near(steps, {42}));
 }
 
-TEST(the_reduce_hook_completes_sharded_norms) {
+TEST_CASE("the reduce hook completes sharded norms") {
   const Weight shard({0}, {3}), replicated({0}, {12});
   const Array<double> norm{0};
   const oc::Context context = with_other_rank({16, 0});
@@ -31,10 +35,11 @@ TEST(the_reduce_hook_completes_sharded_norms) {
   CHECK(near(norm, {13}));
   oc::step(std::vector{shard.parameter(), replicated.parameter()}, oc::SGDOptions{.lr = 13},
            {.max_grad_norm = 1}, context);
-  CHECK(near(shard.value, {-3}) && near(replicated.value, {-12}));
+  CHECK(near(shard.value, {-3}));
+  CHECK(near(replicated.value, {-12}));
 }
 
-TEST(scratch_comes_from_the_context_once) {
+TEST_CASE("scratch comes from the context once") {
   const Weight w({1}, {1});
   int calls = 0;
   oc::Context context;
@@ -47,10 +52,11 @@ TEST(scratch_comes_from_the_context_once) {
   };
   step();
   CHECK(throws<std::bad_alloc>("", step));
-  CHECK(near(w.value, {0.5}) && near(w.count, {1}));
+  CHECK(near(w.value, {0.5}));
+  CHECK(near(w.count, {1}));
 }
 
-TEST(a_refused_step_changes_nothing) {
+TEST_CASE("a refused step changes nothing") {
   const Weight a({1, 1}, {1, 1}), b({1, 1}, {1, 1});
   const auto with = [&](auto damage) {
     return [&, damage] {
@@ -69,17 +75,21 @@ TEST(a_refused_step_changes_nothing) {
   CHECK(throws<oc::ValueError>("params[1].group", with([](P& p) { p.group = 1; })));
   CHECK(throws<oc::TypeError>("exp_avg must be float32",
                               with([](P& p) { p.moments[0]->dtype = oc::DType::float16; })));
-  CHECK(near(a.value, {1, 1}) && near(a.first, {0, 0}) && near(a.count, {0}));
+  CHECK(near(a.value, {1, 1}));
+  CHECK(near(a.first, {0, 0}));
+  CHECK(near(a.count, {0}));
 }
 
-TEST(state_spec_names_what_to_allocate) {
+TEST_CASE("state spec names what to allocate") {
   const oc::StateSpec spec = oc::state_spec(oc::AdamWOptions{}, oc::DType::bfloat16);
-  CHECK(spec.master->dtype == oc::DType::int16 && spec.moments[1]->dtype == oc::DType::float32);
-  CHECK(!spec.moments[2] && !oc::state_spec(oc::SGDOptions{}, oc::DType::float32).moments[0]);
+  CHECK(spec.master->dtype == oc::DType::int16);
+  CHECK(spec.moments[1]->dtype == oc::DType::float32);
+  CHECK(!spec.moments[2]);
+  CHECK(!oc::state_spec(oc::SGDOptions{}, oc::DType::float32).moments[0]);
 }
 
 // Every buffer is an allocation of its exact size, which lets a memory checker see any overrun.
-TEST(ragged_and_reversed_tensors) {
+TEST_CASE("ragged and reversed tensors") {
   for (const std::size_t size : {1, 3, 4, 1023, 2052, 16385, 70001, 70004}) {
     for (const bool reversed : {false, true}) {
       std::vector<float> grads(size);
@@ -100,7 +110,7 @@ TEST(ragged_and_reversed_tensors) {
   }
 }
 
-TEST(lamb_and_lars_take_their_norms_over_all_shards) {
+TEST_CASE("lamb and lars take their norms over all shards") {
   const Weight lamb({30}, {1}), lars({3}, {4});
   oc::step(std::vector{lamb.parameter()},
            oc::LAMBOptions{.lr = 0.01, .weight_decay = 0, .max_trust_ratio = INFINITY}, {},
@@ -108,10 +118,11 @@ TEST(lamb_and_lars_take_their_norms_over_all_shards) {
   oc::step(std::vector{lars.parameter()},
            oc::LARSOptions{.lr = 1, .weight_decay = 0.1, .trust_coefficient = 0.01}, {},
            with_other_rank({4 * 4, 3 * 3}));
-  CHECK(near(lamb.value, {29.64645}) && near(lars.value, {2.960909}));
+  CHECK(near(lamb.value, {29.64645}));
+  CHECK(near(lars.value, {2.960909}));
 }
 
-TEST(trust_ratios_of_tensors_that_span_several_blocks) {
+TEST_CASE("trust ratios of tensors that span several blocks") {
   for (const std::size_t size : {1, 1023, 12289, 70001, 70004}) {
     const std::vector<float> twos(size, 2), ones(size, 1);
     const Weight lamb(twos, ones), lars(twos, ones);
@@ -120,6 +131,7 @@ TEST(trust_ratios_of_tensors_that_span_several_blocks) {
         std::vector{lars.parameter()},
         oc::LARSOptions{.lr = 1, .trust_coefficient = 0.25, .variant = oc::LARSVariant::optax});
     const std::vector<double> expected(size, 1.5);
-    CHECK(near(lamb.value, expected) && near(lars.value, expected));
+    CHECK(near(lamb.value, expected));
+    CHECK(near(lars.value, expected));
   }
 }

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 import optimcore as oc
 import optimcore.torch
 from libraries import BF16, F32, assert_same_bits, host, random_arrays
-from test_process import python
+from processes import python
 
 
 def stepped(backend, steps):

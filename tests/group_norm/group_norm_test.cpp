@@ -1,9 +1,9 @@
-#include "harness.h"
+#include "device.h"
 
 using namespace test;
 
 // Every buffer is an allocation of its exact size, which lets a memory checker see any overrun.
-TEST(group_norm_in_both_layouts_and_every_way_of_tiling) {
+TEST_CASE("group norm in both layouts and every way of tiling") {
   struct Shape {
     std::int64_t samples, channels, positions, groups;
   };
@@ -34,7 +34,8 @@ TEST(group_norm_in_both_layouts_and_every_way_of_tiling) {
                                          .channel_axis = last ? -1 : 1};
 
       oc::group_norm(x.view(shape), y.view(shape), options, statistics);
-      CHECK(near(y, expected) && near(mean, std::vector(samples * groups, 5.0)));
+      CHECK(near(y, expected));
+      CHECK(near(mean, std::vector(samples * groups, 5.0)));
       for (const auto& wanted : {std::optional(dx.view(shape)), std::optional<oc::Tensor>()}) {
         oc::group_norm_backward(x.view(shape), x.view(shape), statistics,
                                 {wanted, dweight.view(), dbias.view()}, options);

@@ -1,13 +1,9 @@
 """Being a good guest in someone else's process."""
 
 import doctest
-import os
 import re
-import subprocess
-import sys
 import threading
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,19 +11,7 @@ import torch
 
 import optimcore as oc
 from libraries import F32
-
-ROOT = Path(__file__).parents[1]
-
-
-def python(*arguments, **environment):
-    return subprocess.run(
-        [sys.executable, *arguments],
-        env=os.environ | environment,
-        cwd=ROOT,
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
+from processes import ROOT, python
 
 
 def test_importing_loads_no_framework_and_no_driver():

@@ -1,8 +1,8 @@
-#include "harness.h"
+#include "device.h"
 
 using namespace test;
 
-TEST(an_owning_optimizer_steps_resets_and_moves) {
+TEST_CASE("an owning optimizer steps resets and moves") {
   const Array<float> a{1, 2}, b{5}, grad{1, -1}, one{1};
   const std::vector weights = {a.view(), b.view()};
   const std::vector<std::size_t> membership = {0, 1};
@@ -11,7 +11,8 @@ TEST(an_owning_optimizer_steps_resets_and_moves) {
   made.step(std::vector{grad.view(), oc::Tensor{}});
   oc::SGD moved = std::move(made);
   moved.step(std::vector{grad.view(), one.view()});
-  CHECK(near(a, {-1.5, 4.5}) && near(b, {3}));
+  CHECK(near(a, {-1.5, 4.5}));
+  CHECK(near(b, {3}));
   copy(one.data(), moved.parameters()[1].ema->data, sizeof(float));
   CHECK(near(one, {4}));
 
@@ -19,7 +20,8 @@ TEST(an_owning_optimizer_steps_resets_and_moves) {
   moved.step(std::vector{grad.view(), oc::Tensor{}});
   std::int64_t count = 0;
   copy(&count, moved.step_count(), sizeof count);
-  CHECK(near(a, {-2.5, 5.5}) && count == 1);
+  CHECK(near(a, {-2.5, 5.5}));
+  CHECK(count == 1);
 
   moved.options(1).momentum = 0.9;
   CHECK(throws<oc::ValueError>("momentum_buffer is needed",
@@ -29,7 +31,7 @@ TEST(an_owning_optimizer_steps_resets_and_moves) {
                                [&] { oc::Adam(std::vector{a.view(), a.view()}); }));
 }
 
-TEST(a_failed_allocation_changes_nothing) {
+TEST_CASE("a failed allocation changes nothing") {
   const Array<float> weight{30, 40}, grad{1, 1};
   bool fails = false;
   oc::Context context;
@@ -46,7 +48,7 @@ TEST(a_failed_allocation_changes_nothing) {
   CHECK(near(weight, {29.99, 39.99}));
 }
 
-TEST(bfloat16_weights_with_narrow_state_at_ragged_lengths) {
+TEST_CASE("bfloat16 weights with narrow state at ragged lengths") {
   for (const auto state : {oc::StateDType::bfloat16, oc::StateDType::int8}) {
     for (const std::int64_t size : {8, 40, 8456, 8457}) {
       const Array<std::uint16_t> weight{std::vector<std::uint16_t>(size, 0x3F80)},

@@ -3,13 +3,13 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from libraries import needs_gpu
-from test_process import python
+from processes import python
 
 
 def launch(case, device, folder, ranks):
     def run(rank):
         arguments = map(str, [case, device, folder, rank, ranks])
-        return python("tests/distributed_cases.py", *arguments, OMP_NUM_THREADS="1")
+        return python("tests/torch/distributed_cases.py", *arguments, OMP_NUM_THREADS="1")
 
     with ThreadPoolExecutor(ranks) as pool:
         results = list(pool.map(run, range(ranks)))

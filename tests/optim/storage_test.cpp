@@ -1,9 +1,9 @@
-#include "harness.h"
+#include "device.h"
 
 using namespace test;
 
 // Every buffer is an allocation of its exact size, which lets a memory checker see any overrun.
-TEST(int8_state_and_the_average_at_ragged_lengths) {
+TEST_CASE("int8 state and the average at ragged lengths") {
   for (const std::int64_t size : {1, 31, 36, 132, 8200, 8227}) {
     const Array<float> value{std::vector<float>(size, 1)}, grad{std::vector<float>(size, 2)};
     const Array<float> average(value.values());
@@ -26,6 +26,7 @@ TEST(int8_state_and_the_average_at_ragged_lengths) {
     oc::step({&param, 1}, options);
     oc::step({&param, 1}, options);
     oc::step({&param, 1}, options, {.skip_if = 1.0});
-    CHECK(near(value, std::vector(size, -4.0)) && near(average, std::vector(size, -2.0)));
+    CHECK(near(value, std::vector(size, -4.0)));
+    CHECK(near(average, std::vector(size, -2.0)));
   }
 }

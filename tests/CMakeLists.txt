@@ -1,7 +1,9 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+find_package(doctest REQUIRED)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_executable(optimcore_tests ${sources})
-target_link_libraries(optimcore_tests PRIVATE optimcore::optimcore)
-target_compile_definitions(optimcore_tests PRIVATE OPTIMCORE_WITH_CUDA=${OPTIMCORE_WITH_CUDA})
+target_link_libraries(optimcore_tests PRIVATE optimcore::optimcore optimcore_private doctest::doctest)
+target_include_directories(optimcore_tests PRIVATE support)
 if(OPTIMCORE_WITH_CUDA)
   target_link_libraries(optimcore_tests PRIVATE CUDA::cudart_static)
 endif()
@@ -12,7 +14,7 @@ foreach(isa baseline avx2 avx512)
   if(TARGET optimcore_${isa})
     add_test(NAME symbols_${isa}
              COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} "-DOBJECTS=$<TARGET_OBJECTS:optimcore_${isa}>"
-                     -P ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.cmake)
+                     -P ${CMAKE_CURRENT_SOURCE_DIR}/runtime/check_symbols.cmake)
   endif()
 endforeach()
 add_test(NAME cuda COMMAND optimcore_tests cuda)

@@ -1,5 +1,7 @@
-// A small test runner, and memory on the device that the tests run on.
+// Memory on the device that the C++ tests run on.
 #pragma once
+
+#include <doctest/doctest.h>
 
 #include <cmath>
 #include <memory>
@@ -13,7 +15,6 @@ namespace test {
 
 namespace oc = optimcore;
 
-bool add(const char* name, void (*run)()) noexcept;
 oc::Device device();
 std::shared_ptr<void> allocate(std::size_t bytes);
 /// Between the host and `device()`, after all earlier work.
@@ -81,15 +82,3 @@ struct Weight {
 oc::Context with_other_rank(const std::vector<double>& totals);
 
 }  // namespace test
-
-#define TEST(name)                                          \
-  static void name();                                       \
-  static const bool name##_added = test::add(#name, &name); \
-  static void name()
-
-#define CHECK(...)                                                                      \
-  do {                                                                                  \
-    if (!(__VA_ARGS__)) {                                                               \
-      throw std::runtime_error("line " + std::to_string(__LINE__) + ": " #__VA_ARGS__); \
-    }                                                                                   \
-  } while (false)

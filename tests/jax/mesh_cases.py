@@ -8,7 +8,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optimcore.jax as oj
-from test_jax import CLIPS, OPTIMIZERS, assert_near, by_updates, draw, pair
+from jax_models import CLIPS, OPTIMIZERS, assert_near, by_updates, draw, pair
 
 SPECS = {"w": P("x", "y"), "conv": {"k": P(None, None, ("x", "y")), "b": P("y")}, "s": P()}
 

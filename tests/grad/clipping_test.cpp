@@ -1,18 +1,20 @@
-#include "harness.h"
+#include "device.h"
 
 using namespace test;
 
-TEST(every_clip_in_place_and_into_other_tensors) {
+TEST_CASE("every clip in place and into other tensors") {
   const Array<float> grad{6, -8}, out{0, 0}, weight{3, 4}, norm{0};
   const std::vector grads{grad.view()}, outs{out.view()};
   oc::clip(grads, outs, 7);
-  CHECK(near(out, {6, -7}) && near(grad, {6, -8}));
+  CHECK(near(out, {6, -7}));
+  CHECK(near(grad, {6, -8}));
   oc::clip_by_block_rms(grads, outs, std::sqrt(2));
   CHECK(near(out, {1.2, -1.6}));
   oc::adaptive_grad_clip(grads, std::vector{weight.view()}, outs, {.clipping = 0.2});
   CHECK(near(out, {0.6, -0.8}));
   oc::clip_by_global_norm(grads, grads, {.max_norm = 7, .ord = 1, .norm_out = norm.view({})});
-  CHECK(near(grad, {3, -4}) && near(norm, {14}));
+  CHECK(near(grad, {3, -4}));
+  CHECK(near(norm, {14}));
   oc::scale(grads, grads, -2);
   CHECK(near(grad, {-6, 8}));
   CHECK(throws<oc::ValueError>("out must have 1 entries", [&] { oc::clip(grads, {}, 1); }));
@@ -20,7 +22,7 @@ TEST(every_clip_in_place_and_into_other_tensors) {
       "no reduce hook", [&] { oc::clip_by_block_rms(grads, grads, 1, with_other_rank({0})); }));
 }
 
-TEST(norms_of_any_order) {
+TEST_CASE("norms of any order") {
   const Array<float> a(std::vector<float>(70001, -2)), b{3}, out{0, 0};
   for (const double ord : {1.0, 2.0, 3.5, HUGE_VAL}) {
     oc::tensor_norms(std::vector{a.view(), b.view()}, out.view(), ord);
@@ -29,7 +31,7 @@ TEST(norms_of_any_order) {
 }
 
 // Every buffer is an allocation of its exact size, which lets a memory checker see any overrun.
-TEST(units_and_examples_of_ragged_matrices) {
+TEST_CASE("units and examples of ragged matrices") {
   for (const std::int64_t rows : {1, 3, 65, 300}) {
     for (const std::int64_t columns : {1, 4, 27, 132, 1028, 20000}) {
       if (rows * columns > 400000) continue;
@@ -55,7 +57,7 @@ TEST(units_and_examples_of_ragged_matrices) {
   }
 }
 
-TEST(sums_of_examples_may_have_any_layout) {
+TEST_CASE("sums of examples may have any layout") {
   const Array<float> grads{1, 2, 3, 4, 3, 4, 5, 6}, out{0, 0, 0, 0};
   oc::Tensor transposed = out.view({2, 2});
   std::swap(transposed.strides[0], transposed.strides[1]);

@@ -1,0 +1,130 @@
+"""The runs behind the saved checkpoints in `fixtures` folders, and what writes those.
+
+Each fixture holds a checkpoint after three steps, and the weights that the same release reached two
+steps later. Run this file under a release that changes a format, with the new version's number.
+"""
+
+import lzma
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import optimcore as oc
+import optimcore.torch as ot
+
+TESTS = Path(__file__).parents[1]
+DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
+BEFORE, AFTER = range(3), range(3, 5)
+STOCHASTIC = {"weight_update": "stochastic", "seed": 5, "ema_decay": 0.9}
+
+#: Every rule of format 1, and every way in which it stores state.
+RUNS = {
+    "Adam": ("Adam", {"amsgrad": True}),
+    "AdamW": ("AdamW", {"max_grad_norm": 1.0, "skip_nonfinite": True}),
+    "SGD": ("SGD", {"momentum": 0.9, "dampening": 0.5}),
+    "LAMB": ("LAMB", {}),
+    "LARS": ("LARS", {"variant": "optax"}),
+    "Lion": ("Lion", {"weight_update": "nearest"}),
+    "RMSprop": ("RMSprop", {"momentum": 0.5, "centered": True}),
+    "Adagrad": ("Adagrad", {"initial_accumulator_value": 0.1}),
+    "bfloat16": ("AdamW", {"state_dtype": "bfloat16", **STOCHASTIC}),
+    "int8": ("AdamW", {"state_dtype": "int8", **STOCHASTIC}),
+    "int8_master": ("RMSprop", {"state_dtype": "int8", "momentum": 0.5}),
+    "centered_bfloat16": ("RMSprop", {"state_dtype": "bfloat16", "centered": True}),
+}
+JAX_RUNS = {"adamw": {}, "sgd": {"momentum": 0.9}, "lamb": {}, "lars": {}, "lion": {}}
+
+
+def values(seed):
+    """Multiples of 1/16, which every dtype holds exactly."""
+    return ((np.arange(40) * (2 * seed + 7) + seed) % 31 - 15.0).reshape(5, 8) / 16
+
+
+def start(module, name):
+    """One weight of each dtype, the last one column-major, and their optimizer."""
+    params = [torch.tensor(values(9), dtype=dtype) for dtype in DTYPES]
+    params[-1] = params[-1].t().contiguous().t()
+    rule, options = RUNS[name]
+    return params, getattr(module, rule)(params, lr=0.01, **options)
+
+
+def train(params, opt, steps):
+    for step in steps:
+        for param in params:
+            param.grad = torch.tensor(values(step)).to(param)
+        opt.step() if isinstance(opt, torch.optim.Optimizer) else opt.step([p.grad for p in params])
+    return [param.clone() for param in params]
+
+
+def group_norm_model():
+    model = torch.nn.Sequential(ot.GroupNorm(2, 8, activation="silu"), torch.nn.GroupNorm(4, 8))
+    return ot.replace_group_norm(model), torch.tensor(values(0), dtype=torch.float32)
+
+
+def start_jax(name):
+    import optimcore.jax
+
+    tx = getattr(optimcore.jax, name)(0.01, max_grad_norm=1.0, **JAX_RUNS[name])
+    params = {"w": values(9).astype(np.float32), "h": values(8).astype(np.float16)}
+    return tx, params, tx.init(params)
+
+
+def train_jax(tx, params, state, steps):
+    import jax
+
+    for step in steps:
+        grads = {key: values(step).astype(p.dtype) for key, p in params.items()}
+        params, state = tx.apply(grads, state, params)
+    return jax.tree.map(np.asarray, (params, state))
+
+
+def write(version):
+    for module, folder in ((oc, "optim"), (ot, "torch")):
+        saved = {}
+        for name in RUNS:
+            params, opt = start(module, name)
+            weights = train(params, opt, BEFORE)
+            state = pickle.loads(pickle.dumps(opt.state_dict()))
+            saved[name] = {"weights": weights, "state": state}
+            saved[name]["pickle"] = pickle.dumps((params, opt))
+            saved[name]["later"] = train(params, opt, AFTER)
+        _save(folder, f"format{version}_runs", saved)
+    model, x = group_norm_model()
+    _save("torch", f"format{version}_group_norm", (model, model(x).detach()))
+    saved = {}
+    for name in JAX_RUNS:
+        tx, *checkpoint = start_jax(name)
+        checkpoint = train_jax(tx, *checkpoint, BEFORE)
+        saved[name] = checkpoint, train_jax(tx, *checkpoint, AFTER)[0]
+    _save("jax", f"format{version}_runs", saved)
+
+
+def _path(folder, name):
+    return TESTS / folder / "fixtures" / f"{name}.pickle.xz"
+
+
+def _save(folder, name, value):
+    _path(folder, name).parent.mkdir(exist_ok=True)
+    _path(folder, name).write_bytes(lzma.compress(pickle.dumps(value)))
+
+
+def load(folder, name):
+    return pickle.loads(lzma.decompress(_path(folder, name).read_bytes()))
+
+
+def assert_continued(found, expected):
+    """The fixtures come from a CPU with fused multiply-adds, and any such CPU gives their bits.
+
+    float64 also shows the order in which a norm was added up, which depends on the vector width.
+    """
+    exact = oc._core.cpu_isa() != "baseline"
+    for a, b in zip(map(torch.as_tensor, found), map(torch.as_tensor, expected), strict=True):
+        tolerance = 1e-14 * (a.dtype == torch.float64) if exact else 1e-2
+        torch.testing.assert_close(a, b, rtol=0, atol=tolerance)
+
+
+if __name__ == "__main__":
+    write(int(sys.argv[1]))
