@@ -9,8 +9,14 @@ target_compile_options(optimcore_private INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-Wall;-Wextra>"
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${OPTIMCORE_WERROR}>>:-Werror>")
 
-file(GLOB sources CONFIGURE_DEPENDS ops/*.cpp cpu/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/cpu/leaves[^/]*$")
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.cu)
+list(FILTER sources EXCLUDE REGEX "/csrc/bindings/")
+set(cuda_sources ${sources})
+set(simd_sources ${sources})
+list(FILTER cuda_sources INCLUDE REGEX "\\.cu$")
+list(FILTER simd_sources INCLUDE REGEX "_simd\\.cpp$")
+list(REMOVE_ITEM sources ${cuda_sources} ${simd_sources})
+
 if(OPTIMCORE_PYTHON)
   set(BUILD_SHARED_LIBS OFF)
 endif()
@@ -21,8 +27,7 @@ target_include_directories(optimcore PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SO
 target_link_libraries(optimcore PRIVATE $<BUILD_INTERFACE:optimcore_private> OpenMP::OpenMP_CXX)
 
 function(add_instruction_set name)
-  file(GLOB leaves CONFIGURE_DEPENDS cpu/leaves*.cpp)
-  add_library(optimcore_${name} OBJECT ${leaves})
+  add_library(optimcore_${name} OBJECT ${simd_sources})
   target_link_libraries(optimcore_${name} PRIVATE optimcore_private)
   target_compile_definitions(optimcore_${name} PRIVATE OPTIMCORE_ISA=${name})
   # Optimised in every configuration, so that no shared inline function is emitted here.
@@ -41,8 +46,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT OPTIMCORE_SANITIZE)
 endif()
 
 if(OPTIMCORE_WITH_CUDA)
-  file(GLOB kernels CONFIGURE_DEPENDS cuda/*.cu)
-  target_sources(optimcore PRIVATE ${kernels})
+  target_sources(optimcore PRIVATE ${cuda_sources})
   set_target_properties(optimcore PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY None
                                              CUDA_RESOLVE_DEVICE_SYMBOLS OFF LINKER_LANGUAGE CXX)
   target_link_libraries(optimcore PRIVATE CUDA::cudart_static)

@@ -4,7 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir
 find_package(pybind11 CONFIG REQUIRED HINTS ${pybind11_hint})
 include(${PROJECT_SOURCE_DIR}/third_party/dlpack.cmake)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB sources CONFIGURE_DEPENDS python/*.cpp)
 pybind11_add_module(_core NO_EXTRAS ${sources})
 target_link_libraries(_core PRIVATE optimcore optimcore_private)
 target_include_directories(_core SYSTEM PRIVATE ${OPTIMCORE_DLPACK_INCLUDE_DIR})

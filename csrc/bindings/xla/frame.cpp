@@ -4,13 +4,15 @@
 
 #include <utility>
 
-#include "bindings/bind.h"
-#include "bindings/xla/crew.h"
-#include "ops/backend.h"
+#include "backend/cpu/thread_pool_adapter.h"
+#include "bindings/python/bind.h"
+#include "core/backend.h"
 #include "optimcore/errors.h"
 
 namespace optimcore::bindings {
 namespace {
+
+using detail::cpu::ThreadPoolAdapter;
 
 /// Fills in what all of XLA's argument structs start with.
 template <class Args>
@@ -76,13 +78,15 @@ int threads_for(const XLA_FFI_CallFrame& call) {
 }
 
 /// A task that the pool refuses is dropped.
-void schedule(const XLA_FFI_CallFrame& call, Crew::Task task) {
+void schedule(const XLA_FFI_CallFrame& call, ThreadPoolAdapter::Task task) {
   auto args = blank<XLA_FFI_ThreadPool_Schedule_Args>(XLA_FFI_ThreadPool_Schedule_Args_STRUCT_SIZE);
   args.ctx = call.ctx;
-  args.task = [](void* data) { (*std::unique_ptr<Crew::Task>(static_cast<Crew::Task*>(data)))(); };
-  args.data = new Crew::Task(std::move(task));
+  args.task = [](void* data) {
+    (*std::unique_ptr<ThreadPoolAdapter::Task>(static_cast<ThreadPoolAdapter::Task*>(data)))();
+  };
+  args.data = new ThreadPoolAdapter::Task(std::move(task));
   if (!succeeded(*call.api, call.api->XLA_FFI_ThreadPool_Schedule(&args)))
-    delete static_cast<Crew::Task*>(args.data);
+    delete static_cast<ThreadPoolAdapter::Task*>(args.data);
 }
 
 /// Hands out the parts of a buffer, one after another.
@@ -108,7 +112,8 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* call) {
   }
   try {
     Frame frame(*call, kOnCuda, kReplayable);
-    Crew crew([call](Crew::Task task) { schedule(*call, std::move(task)); });
+    ThreadPoolAdapter pool(
+        [call](ThreadPoolAdapter::Task task) { schedule(*call, std::move(task)); });
     if (!kOnCuda) frame.context.threads = threads_for(*call);
     run_operation(frame);
     return nullptr;

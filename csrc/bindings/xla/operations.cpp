@@ -1,9 +1,9 @@
 // What each call from XLA does. This runs without the GIL.
 #include <map>
 
-#include "bindings/rule_binding.h"
+#include "bindings/python/rule_binding.h"
 #include "bindings/xla/frame.h"
-#include "ops/backend.h"
+#include "core/backend.h"
 #include "optimcore/optimcore.h"
 
 namespace optimcore::bindings {

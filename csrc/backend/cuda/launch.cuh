@@ -1,0 +1,79 @@
+// Launching kernels and checking the runtime's answers.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <array>
+#include <map>
+#include <string>
+#include <type_traits>
+
+#include "backend/cuda/tuning.h"
+#include "optimcore/errors.h"
+
+namespace optimcore::detail::cuda {
+
+inline void check(cudaError_t result) {
+  if (result == cudaSuccess) return;
+  cudaGetLastError();
+  throw DeviceError(std::string("CUDA: ") + cudaGetErrorString(result));
+}
+
+struct Grid {
+  unsigned blocks;
+  void* stream;
+  std::size_t shared_bytes = 0;
+  /// Programmatic dependent launch: the kernel may start before the previous one has finished,
+  /// which hides the gap between two short ones. It must call `await_previous_grid`.
+  bool dependent = false;
+  unsigned cluster = 1;  ///< This many neighbouring blocks form a cluster.
+};
+
+/// Waits for the launch before this one, and lets the one after it start.
+__device__ inline void await_previous_grid() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/// What both the current device and the code that it runs can do.
+struct Capabilities {
+  bool dependent_launch;
+  bool clusters;
+};
+
+template <class Kernel>
+Capabilities capabilities_of(Kernel kernel) {
+  thread_local std::map<int, Capabilities> known;
+  int device = 0;
+  check(cudaGetDevice(&device));
+  if (const auto found = known.find(device); found != known.end()) return found->second;
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel));
+  // Graphs can hold dependent launches since CUDA 12.3. Clusters have been measured only on Hopper.
+  return known[device] = {CUDART_VERSION >= 12030 && attributes.ptxVersion >= 90,
+                          attributes.ptxVersion == 90 && attributes.binaryVersion == 90};
+}
+
+template <class... Args>
+void launch(void (*kernel)(Args...), Grid grid, const std::type_identity_t<Args>&... args) {
+  std::array<const void*, sizeof...(Args)> pointers = {&args...};
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (grid.dependent) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {grid.cluster, 1, 1};
+  }
+  const cudaLaunchConfig_t config{grid.blocks,       kThreads,
+                                  grid.shared_bytes, static_cast<cudaStream_t>(grid.stream),
+                                  attributes.data(), count};
+  check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel),
+                            const_cast<void**>(pointers.data())));
+}
+
+}  // namespace optimcore::detail::cuda

@@ -1,0 +1,103 @@
+// The sums behind GradAccumulator. Its lock makes sure that one thread at a time is here.
+#include "bindings/python/bind.h"
+#include "bindings/python/call.h"
+#include "bindings/python/values.h"
+#include "core/backend.h"
+#include "core/layout.h"
+#include "optimcore/batches.h"
+#include "optimcore/clipping.h"
+
+namespace optimcore::bindings {
+namespace {
+
+constexpr const char* kName = "GradAccumulator";
+
+class Accumulator {
+ public:
+  explicit Accumulator(std::shared_ptr<Tree> tree) : tree_(std::move(tree)) {
+    Call call(kName, paths_in(tree_.get()));
+    const Leaves& leaves = tree_->leaves();
+    if (leaves.empty()) call.check().fail({"params"}, "must hold at least one array");
+    std::vector<Tensor> params(leaves.size());
+    for (std::size_t i = 0; i < leaves.size(); ++i) {
+      call.read(leaves[i], Use::measure, {"params", i}, params[i]);
+      call.check().floating({"params", i}, params[i]);
+    }
+    call.require_whole("pass its local tensor");
+    for (const Tensor& param : params) {
+      const Result sum = call.empty(detail::dense_like(param, detail::compute_dtype(param.dtype)));
+      owners_.push_back(sum.array);
+      sums_.push_back(sum.tensor);
+    }
+    clear(call);
+  }
+
+  /// Returns the weight as a number.
+  double add(const py::object& root, const py::object& weight) {
+    const Leaves leaves = tree_->match(root, std::string(kName) + ".add: grads");
+    std::vector<std::size_t> present;
+    Call call(
+        kName, [&](std::size_t index) { return tree_->path(present.at(index)); }, &workspace_);
+    std::vector<Tensor> grads;
+    std::vector<Tensor> sums;
+    grads.reserve(leaves.size());
+    sums.reserve(leaves.size());
+    anchor(call);
+    for (std::size_t leaf = 0; leaf < leaves.size(); ++leaf) {
+      if (leaves[leaf].is_none()) continue;
+      present.push_back(leaf);
+      call.read(leaves[leaf], Use::read, {"grads", present.size() - 1}, grads.emplace_back());
+      sums.push_back(sums_[leaf]);
+    }
+    const double amount = read_number(call.check(), weight, {"weight"});
+    call.run([&](const Context& context) { accumulate_grads(grads, sums, amount, context); });
+    return amount;
+  }
+
+  py::object scaled(double factor) const {
+    Call call(kName, paths_in(tree_.get()));
+    anchor(call);
+    std::vector<Result> results;
+    std::vector<Tensor> out;
+    out.reserve(sums_.size());
+    for (const Tensor& sum : sums_) out.push_back(results.emplace_back(call.empty(sum)).tensor);
+    call.run([&](const Context& context) { scale(sums_, out, factor, context); });
+    Leaves leaves;
+    for (const Result& result : results) leaves.push_back(call.deliver(result));
+    return tree_->rebuild(leaves);
+  }
+
+  void reset() const {
+    Call call(kName, paths_in(tree_.get()));
+    anchor(call);
+    clear(call);
+  }
+
+ private:
+  /// Puts a call in the parameters' library, and on the sums' device.
+  void anchor(Call& call) const { call.adopt(tree_->leaves()[0], sums_[0].device); }
+
+  void clear(Call& call) const {
+    call.run([&](const Context& context) {
+      const detail::Backend backend(call.device(), context);
+      for (const Tensor& sum : sums_) backend.fill_zero(sum.data, sum.size() * size_of(sum.dtype));
+    });
+  }
+
+  std::shared_ptr<Tree> tree_;
+  std::vector<py::object> owners_;
+  std::vector<Tensor> sums_;
+  Workspace workspace_;
+};
+
+}  // namespace
+
+void bind_accumulator(py::module_& module) {
+  py::class_<Accumulator>(module, "Accumulator")
+      .def(py::init<std::shared_ptr<Tree>>())
+      .def("add", &Accumulator::add)
+      .def("scaled", &Accumulator::scaled)
+      .def("reset", &Accumulator::reset);
+}
+
+}  // namespace optimcore::bindings

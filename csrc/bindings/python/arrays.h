@@ -1,0 +1,58 @@
+// Reading Python arrays as tensors, without copying.
+#pragma once
+
+#include <pybind11/numpy.h>
+
+#include "bindings/python/dlpack.h"
+
+namespace optimcore::bindings {
+
+/// How to read the arrays of one Python type. optimcore/_libraries.py decides, once a type.
+struct ArrayKind {
+  py::object library;        ///< Null if the type is not an array.
+  py::object unwrap;         ///< If set, turns the object into the array to read.
+  py::object is_neg;         ///< For torch: whether a tensor is lazily negated.
+  std::string refusal;       ///< If set, why the type cannot be read.
+  std::string immutable;     ///< If set, why it cannot be written to.
+  bool first_class = false;  ///< Whether we know its allocator and its current stream.
+  bool is_numpy = false;
+  bool is_torch = false;
+  const DLPackExchangeAPI* exchange = nullptr;
+};
+
+const ArrayKind& kind_of_type(PyTypeObject* type);
+
+inline const ArrayKind& kind_of(py::handle object) {
+  // Two, because parameters and their gradients take turns.
+  static constinit std::array<std::pair<PyTypeObject*, const ArrayKind*>, 2> recent;
+  PyTypeObject* type = Py_TYPE(object.ptr());
+  for (const auto& [known, kind] : recent) {
+    if (known == type) return *kind;
+  }
+  const ArrayKind& kind = kind_of_type(type);
+  recent = {{{type, &kind}, recent[0]}};
+  return kind;
+}
+
+/// DLPack drops torch's lazy negation.
+bool is_negated(py::handle array, const ArrayKind& kind);
+
+/// A torch tensor whose storage was freed exports its offset as if that were an address. Asking
+/// costs time, so only an address this low is questioned.
+inline bool may_be_an_offset(const void* data) {
+  return reinterpret_cast<std::uintptr_t>(data) < std::uintptr_t{1} << 40;
+}
+
+/// Fills `out`. What must be held, beside `array`, for the view to stay valid is returned.
+py::object read_array(py::handle array, const ArrayKind& kind, Tensor& out, const Checker& check,
+                      Name name);
+
+/// Turns the pending Python exception, if it is an ordinary one, into a refusal of `name`.
+[[noreturn]] void refuse(py::error_already_set& error, const Checker& check, Name name);
+
+/// A string that Python looks attributes up by quickly. It is never freed.
+py::handle interned(const char* text);
+
+py::object call_with(py::handle function, py::handle argument);
+
+}  // namespace optimcore::bindings

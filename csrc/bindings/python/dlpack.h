@@ -1,0 +1,39 @@
+// Between DLPack's description of a tensor and ours.
+#pragma once
+
+#include <dlpack/dlpack.h>
+#include <pybind11/pybind11.h>
+
+#include <memory>
+
+#include "core/check.h"
+
+namespace optimcore::bindings {
+
+namespace py = pybind11;
+using detail::Checker;
+using detail::Name;
+
+static_assert(DLPACK_MAJOR_VERSION == 1 && DLPACK_MINOR_VERSION >= 3, "dlpack.h 1.3 or newer");
+
+void from_dlpack(const DLTensor& source, Tensor& out, const Checker& check, Name name);
+
+/// How DLPack would describe a view, but for its shape and strides.
+DLTensor dlpack_header(const Tensor& tensor);
+
+/// The capsule is not consumed: the view is valid for as long as the caller holds on to it.
+void from_capsule(py::handle capsule, Tensor& out, const Checker& check, Name name);
+
+/// 8-byte words from a library's allocator, without Python or the GIL. Null if that fails.
+std::shared_ptr<void> allocate_words(const DLPackExchangeAPI& api, std::int64_t words,
+                                     Device device);
+
+/// Memory of our own, for libraries whose allocator we do not know. It is a DLPack producer.
+struct Buffer {
+  std::shared_ptr<void> memory;
+  Tensor tensor;
+};
+
+void bind_buffer(py::module_& module);
+
+}  // namespace optimcore::bindings

@@ -1,0 +1,40 @@
+#include <pybind11/stl.h>
+
+#include "bindings/python/bind.h"
+#include "bindings/python/dlpack.h"
+#include "optimcore/optimcore.h"
+
+PYBIND11_MODULE(_core, module) {
+  namespace py = pybind11;
+  using namespace optimcore;
+
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(std::move(thrown));
+    } catch (const TypeError& error) {
+      py::set_error(PyExc_TypeError, error.what());
+    }
+  });
+
+  module.attr("version") = OPTIMCORE_VERSION;
+  module.attr("state_block") = kStateBlock;
+  module.def("set_num_threads", &set_num_threads);
+  module.def("get_num_threads", &get_num_threads);
+  module.def("cpu_isa", &cpu_isa);
+  module.def("cuda_status", [] {
+    const CudaStatus status = cuda_status();
+    return std::pair(status.devices, status.problem);
+  });
+  bindings::bind_buffer(module);
+  bindings::bind_optimizer(module);
+  bindings::bind_stepper(module);
+  bindings::bind_tracing(module);
+#ifdef OPTIMCORE_WITH_XLA
+  bindings::bind_xla_handlers(module);
+#endif
+  bindings::bind_norms(module);
+  bindings::bind_group_norm(module);
+  bindings::bind_clipping(module);
+  bindings::bind_batches(module);
+  bindings::bind_accumulator(module);
+}

@@ -1,0 +1,48 @@
+#include "optimcore/norms.h"
+
+#include "bindings/python/bind.h"
+#include "bindings/python/operands.h"
+#include "bindings/python/values.h"
+#include "core/layout.h"
+
+namespace optimcore::bindings {
+namespace {
+
+constexpr const char* kCombineRanks = "pass its local tensor, and combine the ranks' norms";
+
+template <bool kEach>
+py::object norms(const py::object& root, const py::object& ord, const py::object& reduce) {
+  Operands tree(kEach ? "tensor_norms" : "global_norm", "tree", root, Use::measure);
+  Call& call = tree.call;
+  call.reduce_with(reduce);
+  call.require_whole(kCombineRanks);
+  const double order = read_number(call.check(), ord, {"ord"});
+  const auto count = static_cast<std::int64_t>(tree.tensors.size());
+  const Result out = call.empty(tree.norm_dtype(), kEach ? Dims{count} : Dims{});
+  call.run([&](const Context& context) {
+    (kEach ? tensor_norms : global_norm)(tree.tensors, out.tensor, order, context);
+  });
+  return call.deliver(out);
+}
+
+py::object unit_norms(const py::object& array, const py::object& axis) {
+  Call call("unitwise_norm");
+  Tensor x;
+  call.read(array, Use::measure, {"x"}, x);
+  call.check().floating({"x"}, x);
+  call.require_whole(kCombineRanks);
+  const UnitAxes axes = read_axes(call.check(), axis);
+  const Result out = call.empty(detail::dense_like(x, detail::compute_dtype(x.dtype)));
+  call.run([&](const Context& context) { unitwise_norm(x, out.tensor, axes, context); });
+  return call.deliver(out);
+}
+
+}  // namespace
+
+void bind_norms(py::module_& module) {
+  module.def("global_norm", &norms<false>);
+  module.def("tensor_norms", &norms<true>);
+  module.def("unitwise_norm", &unit_norms);
+}
+
+}  // namespace optimcore::bindings

@@ -1,0 +1,66 @@
+// Proving that what a call writes shares no memory with anything else that it touches.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "core/check.h"
+
+namespace optimcore::detail {
+
+/// Whether two views name the same elements in the same order.
+bool same_view(const Tensor& a, const Tensor& b);
+
+/// A range of addresses.
+struct Interval {
+  std::uintptr_t begin = 0;
+  std::uintptr_t end = 0;
+
+  bool touches(Interval other) const { return begin < other.end && other.begin < end; }
+};
+
+/// From a valid tensor's lowest byte to its highest.
+Interval interval_of(const Tensor& tensor);
+
+/// A union of intervals.
+class IntervalSet {
+ public:
+  explicit IntervalSet(std::vector<Interval> spans = {});
+  bool touches(Interval span) const;
+
+ private:
+  std::vector<Interval> intervals_;  ///< In order, and apart.
+};
+
+/// The memory that one call touches. The tensors must be valid, and outlive it.
+class AliasCheck {
+ public:
+  AliasCheck(const Checker& check, std::size_t expected_writes) : check_(check) {
+    writes_.reserve(expected_writes);
+  }
+
+  /// Refuses a target that is read-only or overlaps itself.
+  void write(Name name, const Tensor& tensor);
+  /// The same for one number.
+  void write(Name name, void* data, std::size_t bytes);
+  void read(Name name, const Tensor& tensor);
+
+  /// Refuses a target that shares a byte with another, or with anything read.
+  void check_disjoint();
+
+  std::vector<Interval> targets() const { return {writes_.begin(), writes_.end()}; }
+
+ private:
+  struct Extent : Interval {
+    const Tensor* tensor;  ///< Null for a run of bytes.
+    Name name;
+  };
+
+  void check_pair(const Extent& a, const Extent& b) const;
+
+  const Checker& check_;
+  std::vector<Extent> writes_;
+  std::vector<Extent> reads_;
+};
+
+}  // namespace optimcore::detail

@@ -1,0 +1,163 @@
+// Running kernels on whichever backend holds the data.
+//
+// An operation first declares its tables and scratch, then calls `commit`, which makes one
+// allocation and one upload and sets the declared pointers, and then runs its passes.
+#pragma once
+
+#include <list>
+#include <vector>
+
+#include "backend/cpu/drivers.h"
+#include "backend/cuda/drivers.h"
+#include "core/backend.h"
+#include "core/unit_list.h"
+
+namespace optimcore::detail {
+
+/// A pass that follows another runs backwards, to start on what is still in the cache.
+enum class Order : std::uint8_t { forwards, backwards };
+
+class Executor : public Backend {
+  struct Everything {
+    bool operator()(std::size_t /*entry*/) const { return true; }
+  };
+
+ public:
+  Executor(Device device, const Context& context) : Backend(device, context) {
+    sections_.reserve(24);
+  }
+
+  /// `pointer` will lead to `values`, or to the device's copy of them. Both must stay in place.
+  template <class T>
+  void stage(const T*& pointer, const std::vector<T>& values) {
+    declare(&pointer, values.data(), values.size() * sizeof(T));
+  }
+
+  /// `pointer` will lead to `count` uninitialised values.
+  template <class T>
+  void reserve(T*& pointer, std::size_t count) {
+    declare(&pointer, nullptr, count * sizeof(T));
+  }
+
+  /// `pointer` will lead to `count` zeros, which kernels must leave as zeros.
+  void reserve_zeros(std::uint32_t*& pointer, std::size_t count) {
+    declare(&pointer, tables_.emplace_back(count).data(), count * sizeof(std::uint32_t));
+  }
+
+  /// Plans a pass over the `chosen` entries, in chunks of a size that suits `map` with kernel K.
+  template <class K, int N, class Chosen = Everything>
+  void plan_map(Pass<N>& pass, const TensorList<N>& list, Chosen chosen = {}) {
+    plan(pass, list, is_cuda() ? cuda::kMapChunk<K> : cpu::kChunkSize, chosen);
+  }
+
+  template <class K, int N>
+  void plan_reduce(Pass<N>& pass, Sums& sums, const TensorList<N>& list,
+                   std::uint32_t cuda_chunk = cuda::kReduceChunk) {
+    plan(pass, list, is_cuda() ? cuda_chunk : cpu::kChunkSize, Everything{});
+    reserve(sums.per_chunk, std::size_t{pass.chunk_count} * K::kSums);
+    reserve(sums.per_entry, list.entries.size() * K::kSums);
+    if (is_cuda()) reserve_zeros(sums.arrivals, list.entries.size());
+  }
+
+  void plan_units(UnitPass& pass, const UnitList& list, int sums) {
+    const std::vector<Matrix>& matrices = list.matrices;
+    plan(pass.tiles, list.work, [&](std::size_t i) { return tiles_of(matrices[i]); });
+    plan(pass.split, list.work, [&](std::size_t i) {
+      return matrices[i].segments > 1 ? ceil_div(matrices[i].units(), kSplitUnits) : 0;
+    });
+    pass.split.elements = list.partials;
+    stage(pass.matrices, matrices);
+    reserve(pass.partials, list.partials * sums);
+  }
+
+  static void check_chunk_count(std::int64_t chunks);
+
+  void commit();
+
+  template <class K>
+  void map(const K& kernel, const Pass<K::kOperands>& pass, Order order) const {
+    const bool backwards = order == Order::backwards;
+    if (pass.chunk_count == 0) return;
+    if (on_cuda([&](auto stream) { cuda::map(kernel, pass, backwards, stream); })) return;
+    cpu::map(kernel, pass, {0, pass.entry_count}, {threads(), pass.elements, backwards});
+  }
+
+  /// Leaves each entry's totals in `sums.per_entry`, after the context's reduce hook.
+  template <class K>
+  void reduce(const K& kernel, const Pass<K::kOperands>& pass, const Sums& sums) const {
+    if (pass.chunk_count == 0) return;
+    if (!on_cuda([&](auto stream) { cuda::reduce(kernel, pass, sums, stream); })) {
+      cpu::reduce(kernel, pass, sums, {0, pass.entry_count}, {threads(), pass.elements});
+    }
+    combine_shards<K>(pass, sums);
+  }
+
+  template <class K>
+  void combine_shards(const Pass<K::kOperands>& pass, const Sums& sums) const {
+    if (context().reduce)
+      context().reduce({sums.per_entry, pass.entry_count, K::kSums, K::Reducer::kCombine});
+  }
+
+  template <class K>
+  void reduce_units(const K& kernel, const UnitPass& pass) const {
+    if (pass.tiles.chunk_count == 0) return;
+    if (on_cuda([&](auto stream) { cuda::reduce_units(kernel, pass, stream); })) return;
+    cpu::reduce_units(kernel, pass, threads());
+  }
+
+  template <class D>
+  void decide(const D& decision, const double* totals, std::size_t entry_count) const {
+    const auto count = static_cast<std::uint32_t>(entry_count);
+    if (on_cuda([&](auto stream) { cuda::decide(decision, totals, count, stream); })) return;
+    cpu::decide(decision, totals, count);
+  }
+
+ private:
+  struct Section {
+    void* pointer;       ///< The caller's variable.
+    const void* source;  ///< Null for scratch.
+    std::size_t bytes;
+    std::size_t offset = 0;
+  };
+
+  /// `chunks_of(i)` says how many chunks entry `i` has.
+  template <int N, class Count>
+  void plan(Pass<N>& pass, const TensorList<N>& list, Count chunks_of) {
+    std::vector<std::uint32_t>& first_chunk = tables_.emplace_back(list.entries.size() + 1);
+    std::int64_t chunks = 0;
+    for (std::size_t i = 0; i < list.entries.size(); ++i) {
+      chunks += chunks_of(i);
+      first_chunk[i + 1] = static_cast<std::uint32_t>(chunks);
+    }
+    check_chunk_count(chunks);
+    pass.elements = list.elements;
+    pass.entry_count = static_cast<std::uint32_t>(list.entries.size());
+    pass.chunk_count = first_chunk.back();
+    stage(pass.entries, list.entries);
+    stage(pass.stride_table, list.stride_table);
+    stage(pass.first_chunk, first_chunk);
+  }
+
+  template <int N, class Chosen>
+  void plan(Pass<N>& pass, const TensorList<N>& list, std::uint32_t chunk_size, Chosen chosen) {
+    pass.chunk_size = chunk_size;
+    plan(pass, list, [&](std::size_t i) -> std::int64_t {
+      const TensorEntry<N>& entry = list.entries[i];
+      return !chosen(i) ? 0 : entry.count > chunk_size ? ceil_div(entry.count, chunk_size) : 1;
+    });
+  }
+
+  /// Gives each section its offset, copies the tables to upload, and returns the size of all.
+  std::size_t lay_out(std::vector<char>& image);
+  /// The context's workspace, with at least `bytes` of memory, if this call can use it.
+  Workspace::Contents* fit_workspace(std::size_t bytes) const;
+  void declare(void* pointer, const void* source, std::size_t bytes) {
+    sections_.push_back({pointer, source, bytes});
+  }
+
+  std::vector<Section> sections_;
+  std::list<std::vector<std::uint32_t>> tables_;
+  std::shared_ptr<void> memory_;
+};
+
+}  // namespace optimcore::detail

@@ -1,0 +1,14 @@
+// Annotations that differ between the CUDA and the host compiler.
+#pragma once
+
+// Marks code that runs where the data is. On the CPU it must be inlined: a copy compiled for one
+// instruction set could otherwise be linked into callers that run on another.
+#ifdef __CUDACC__
+#define OPTIMCORE_DEVICE_INLINE __device__ __forceinline__
+#define OPTIMCORE_UNROLL _Pragma("unroll")
+#define OPTIMCORE_NO_UNROLL _Pragma("unroll 1")
+#else
+#define OPTIMCORE_DEVICE_INLINE __attribute__((always_inline)) inline
+#define OPTIMCORE_UNROLL _Pragma("GCC unroll 16")
+#define OPTIMCORE_NO_UNROLL
+#endif

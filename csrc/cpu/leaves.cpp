@@ -1,8 +1,0 @@
-#include "cpu/chunks.h"
-
-namespace optimcore::detail::cpu {
-
-OPTIMCORE_ALL_MAPS
-OPTIMCORE_ALL_REDUCTIONS
-
-}  // namespace optimcore::detail::cpu

@@ -1,7 +1,0 @@
-#include "cuda/group_norm.cuh"
-
-namespace optimcore::detail::cuda {
-
-template void group_norm(GroupNormBackward, void*);
-
-}  // namespace optimcore::detail::cuda

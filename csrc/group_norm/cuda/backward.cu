@@ -1,0 +1,7 @@
+#include "group_norm/cuda/driver.cuh"
+
+namespace optimcore::detail::cuda {
+
+template void group_norm(GroupNormBackward, void*);
+
+}  // namespace optimcore::detail::cuda

@@ -1,0 +1,129 @@
+// Group norm's launches, for either direction. Each is compiled in a file of its own.
+#pragma once
+
+#include "backend/cuda/launch.cuh"
+#include "group_norm/cuda/driver.h"
+#include "group_norm/cuda/tile.cuh"
+
+namespace optimcore::detail::cuda {
+
+inline constexpr int kSummedChannels = 8;
+
+/// The block adds up a few channels' sums over all samples and spans.
+OPTIMCORE_DEVICE_INLINE void sum_channels(const GroupNormBackward& pass, int block,
+                                          TwoSums* shared) {
+  constexpr int kPhases = kThreads / kSummedChannels;
+  const int phase = threadIdx.x / kSummedChannels;
+  const int channel = block * kSummedChannels + threadIdx.x % kSummedChannels;
+  const int channels = pass.tiling.channels;
+  const std::int64_t rows = channel < channels ? pass.tiling.samples * pass.tiling.spans : 0;
+  TwoSums total{};
+  await_previous_grid();
+#pragma unroll 4
+  for (std::int64_t row = phase; row < rows; row += kPhases)
+    total.add(pass.channel_sums[row * channels + channel]);
+  shared[threadIdx.x] = total;
+  __syncthreads();
+  if (phase > 0 || channel >= channels) return;
+#pragma unroll 8
+  for (int other = 1; other < kPhases; ++other)
+    total.add(shared[other * kSummedChannels + threadIdx.x]);
+  pass.report_channel(channel, total);
+}
+
+/// The first `summing` blocks of a second visit add up channels, beside the work on the tiles.
+template <class Direction, class DTypes, int kWidth, bool kChannelsLast>
+__global__ void __launch_bounds__(kThreads, kWidth > 1 ? kResidentBlocks : 2)
+    visit_tiles(const __grid_constant__ Direction pass, const Visit visit, const unsigned summing) {
+  __shared__ TileMemory<typename DTypes::Real> shared;
+  if constexpr (Direction::kBackward) {
+    if (blockIdx.x < summing) return sum_channels(pass, blockIdx.x, shared.strands);
+  }
+  if constexpr (kWidth > 1 && !Direction::kBackward) {
+    // By a warp that has the least else to load.
+    if (const int count = pass.tiling.prefetched; count > 0 && threadIdx.x / 32 == kThreads / 64)
+      prefetch_by_warp(pass.entry, kInput, std::int64_t{blockIdx.x} * count, count, DTypes::kBytes);
+  }
+  // A second visit runs backwards, to start on what is still in the cache.
+  const std::uint32_t number = visit.measures ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
+  TileVisitor<Direction, DTypes, kWidth, kChannelsLast>(pass, number, shared).run(visit);
+}
+
+/// A warp adds up the partial sums of one group of one sample.
+template <class Direction>
+__global__ void reduce_partials(const __grid_constant__ Direction pass) {
+  await_previous_grid();
+  const std::int64_t number = (std::int64_t{blockIdx.x} * kThreads + threadIdx.x) / 32;
+  if (number >= pass.tiling.samples * pass.tiling.groups) return;
+  const int group = number % pass.tiling.groups;
+  TwoSums* group_partials = pass.partials_of(number / pass.tiling.groups, group);
+  const int count = pass.tiling.partials_of(group);
+  TwoSums total{};
+#pragma unroll 8
+  for (int partial = threadIdx.x % 32; partial < count; partial += 32)
+    total.add(group_partials[partial]);
+  total = {warp_reduce<Sum>(total.first), warp_reduce<Sum>(total.second)};
+  if (threadIdx.x % 32 == 0) group_partials[0] = total;
+}
+
+template <class Direction>
+auto tile_kernel(const Direction& pass) {
+  void (*kernel)(Direction, Visit, unsigned) = nullptr;
+  const auto choose = [&]<class DTypes, int kWidth>() {
+    kernel = pass.tiling.channels_last ? visit_tiles<Direction, DTypes, kWidth, true>
+                                       : visit_tiles<Direction, DTypes, kWidth, false>;
+  };
+  const auto choose_16_bit = [&]<class DTypes>(DTypes) {
+    choose.template operator()<DTypes, kVector>();
+    if constexpr (!Direction::kBackward) {
+      if (pass.tiling.width == kWideVector)
+        kernel = visit_tiles<Direction, DTypes, kWideVector, false>;
+    }
+  };
+  using enum DType;
+  const DType dtype = pass.entry.dtype[kInput];
+  if (dtype == float64) {
+    choose.template operator()<UniformDTypes<float64>, 1>();
+  } else if (pass.tiling.width == 1) {
+    choose.template operator()<MixedDTypes, 1>();
+  } else if (dtype == float32) {
+    choose.template operator()<UniformDTypes<float32>, kVector>();
+  } else if (dtype == bfloat16) {
+    choose_16_bit(UniformDTypes<bfloat16>{});
+  } else {
+    choose_16_bit(UniformDTypes<float16>{});
+  }
+  return kernel;
+}
+
+template <class Direction>
+void group_norm(Direction pass, void* stream) {
+  const GroupTiling& tiling = pass.tiling;
+  const auto kernel = tile_kernel(pass);
+  const auto tiles = static_cast<unsigned>(tiling.samples * tiling.tiles_per_sample());
+  const bool writes = pass.entry.data[kOutput] != nullptr || !Direction::kBackward;
+  const bool at_once = tiling.takes_one_visit();
+  const bool dependent = capabilities_of(kernel).dependent_launch;
+  const unsigned second = writes && !at_once ? tiles : 0;
+  unsigned summing = 0;
+  if constexpr (Direction::kBackward) {
+    if (pass.channel_sums != nullptr) summing = (tiling.channels - 1) / kSummedChannels + 1;
+  }
+  const unsigned cluster = tiling.clustered ? tiling.spans : 1;
+  // Narrow slabs whose input is prefetched are slower under dependent launch.
+  const bool waits = tiling.channels_last && tiling.prefetched > 0;
+  if (tiles > 0)
+    launch(kernel, {tiles, stream, 0, dependent && !waits, cluster}, pass,
+           Visit{true, writes && at_once}, 0);
+  // With more partial sums for each thread, every block adding them up costs more than a launch.
+  if (second > 0 && tiling.max_partials > kPartialsInFlight << tiling.group_team_shift) {
+    const auto blocks =
+        static_cast<unsigned>((tiling.samples * tiling.groups * 32 - 1) / kThreads + 1);
+    launch(reduce_partials<Direction>, {blocks, stream, 0, dependent}, pass);
+    pass.reduced = true;
+  }
+  if (summing + second > 0)
+    launch(kernel, {summing + second, stream, 0, dependent}, pass, Visit{false, true}, summing);
+}
+
+}  // namespace optimcore::detail::cuda

@@ -1,0 +1,13 @@
+// Choosing group norm's tiles. They depend on the layout and the device alone, and so do results.
+#pragma once
+
+#include "group_norm/tiles.h"
+
+namespace optimcore::detail {
+
+/// These complete `tiling`, whose shape and layout are set.
+void tile_for_cpu(GroupTiling& tiling);
+void tile_for_cuda(GroupTiling& tiling, const TensorEntry<kGroupNormOperands>& entry,
+                   bool has_clusters);
+
+}  // namespace optimcore::detail

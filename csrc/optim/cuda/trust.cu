@@ -1,0 +1,106 @@
+#include <algorithm>
+#include <map>
+
+#include "backend/cuda/launch.cuh"
+#include "backend/cuda/reduce.cuh"
+#include "grad/kernels.h"
+#include "optim/cuda/trust.h"
+
+namespace optimcore::detail::cuda {
+namespace {
+
+constexpr std::size_t kTileBytes = kTile * sizeof(float);
+// A signal only ever rises. A settled one carries the ratio, which is not negative, as a float.
+constexpr std::uint32_t kAbandoned = 1;
+constexpr std::uint32_t kSettled = 1U << 31;
+
+/// The signal, unless it is too late. Once one block has given up, the entry's others do not wait.
+OPTIMCORE_DEVICE_INLINE std::uint32_t await_ratio(std::uint32_t* signal) {
+  const long long deadline = clock64() + kMaxWaitCycles;
+  for (;;) {
+    const std::uint32_t seen = *static_cast<volatile std::uint32_t*>(signal);
+    if (seen != 0) return seen;
+    if (clock64() > deadline) return atomicMax(signal, kAbandoned);
+    __nanosleep(100);
+  }
+}
+
+template <class Rule>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    advance_and_finish(const TrustStep<Rule> step, const OnChipScratch scratch) {
+  using Options = typename Rule::Options;
+  extern __shared__ float4 shared[];
+  __shared__ double ratio, lr;
+  __shared__ alignas(Options) char room[sizeof(Options)];
+  const std::uint32_t entry = entry_of(step.pass, blockIdx.x);
+  if (step.advance.idle(entry)) return;
+  // Fetched now, because all the entry's blocks will be waiting for the one that needs them.
+  Options& options = *reinterpret_cast<Options*>(room);
+  if (threadIdx.x == kThreads - 1) {
+    options = step.trust_ratio.groups[step.trust_ratio.members[entry].group];
+    lr = read(options.lr);
+  }
+  float* tile = reinterpret_cast<float*>(shared);
+  std::array<double, 2> squares;
+  const bool last =
+      reduce_chunk(step.advance, step.pass, step.sums, entry, blockIdx.x, squares, tile);
+
+  const bool fits = fits_on_chip(step.pass.entries[entry], scratch.capacity);
+  std::uint32_t signal = 0;
+  if (threadIdx.x == 0 && last) {
+    step.trust_ratio.ratios[entry] = ratio = TrustRatio<Rule>::ratio(options, lr, squares.data());
+    signal = kSettled | __float_as_uint(static_cast<float>(ratio));
+    atomicMax(scratch.counters + 1 + entry, signal);
+  } else if (threadIdx.x == 0 && fits) {
+    signal = await_ratio(scratch.counters + 1 + entry);
+    ratio = __uint_as_float(signal & ~kSettled);
+    if (signal < kSettled) scratch.deferred[atomicAdd(scratch.counters, 1)] = blockIdx.x;
+  }
+  if (!fits || __syncthreads_or(signal >= kSettled) == 0) return;
+  const Finish<Rule, FullPrecision, true> finish{{{}, step.finish.orders}, {&ratio, 0}};
+  for_each_vector(finish, step.pass, chunk_in(step.pass, entry, blockIdx.x), tile);
+}
+
+template <class Rule>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    finish_deferred(const TrustStep<Rule> step, const OnChipScratch scratch) {
+  for (std::uint32_t i = blockIdx.x; i < *scratch.counters; i += gridDim.x) {
+    const std::uint32_t chunk = scratch.deferred[i];
+    for_each_vector(step.finish, step.pass, chunk_in(step.pass, entry_of(step.pass, chunk), chunk));
+  }
+}
+
+}  // namespace
+
+template <class Rule>
+std::int64_t on_chip_capacity() {
+  thread_local std::map<int, std::int64_t> known;
+  int device = 0;
+  check(cudaGetDevice(&device));
+  if (const auto found = known.find(device); found != known.end()) return found->second;
+  int processors = 0;
+  int blocks = 0;
+  const auto kernel = advance_and_finish<Rule>;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kTileBytes));
+  check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device));
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, kThreads, kTileBytes));
+  // Some blocks must be free to stream while the others wait.
+  return known[device] = std::int64_t{processors * blocks * 7 / 8} * kTile;
+}
+
+template <class Rule>
+void step_on_chip(const TrustStep<Rule>& step, const OnChipScratch& scratch, void* stream) {
+  const std::uint32_t chunks = step.pass.chunk_count;
+  launch(advance_and_finish<Rule>, {chunks, stream, kTileBytes}, step, scratch);
+  if (chunks == step.pass.entry_count || scratch.capacity == 0) return;  // Nobody waited.
+  const auto blocks =
+      static_cast<unsigned>(std::min<std::int64_t>(chunks, scratch.capacity / kTile));
+  launch(finish_deferred<Rule>, {blocks, stream}, step, scratch);
+}
+
+#define OPTIMCORE_INSTANTIATE(Rule)               \
+  template std::int64_t on_chip_capacity<Rule>(); \
+  template void step_on_chip(const TrustStep<Rule>&, const OnChipScratch&, void*);
+OPTIMCORE_TRUST_RULES(OPTIMCORE_INSTANTIATE)
+
+}  // namespace optimcore::detail::cuda

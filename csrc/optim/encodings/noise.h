@@ -1,0 +1,53 @@
+// Counter-based noise for stochastic rounding. It has no state, so any thread can draw any of it.
+#pragma once
+
+#include "backend/load_store.h"
+
+namespace optimcore::detail {
+
+/// A bijection in which every bit of the input reaches every bit of the result.
+OPTIMCORE_DEVICE_INLINE std::uint64_t scramble(std::uint64_t x) {
+  x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9U;
+  x = (x ^ (x >> 27)) * 0x94D049BB133111EBU;
+  return x ^ (x >> 31);
+}
+
+OPTIMCORE_DEVICE_INLINE std::uint64_t noise_key(std::uint64_t seed, std::uint64_t step,
+                                                std::uint64_t position) {
+  return scramble(scramble(scramble(seed + 0x9E3779B97F4A7C15U) + step) + position);
+}
+
+/// The noise of some elements in one step. Under a random key each draw is exactly uniform.
+template <class Bits>
+class Noise {
+ public:
+  OPTIMCORE_DEVICE_INLINE Noise(std::uint64_t key, Bits index) {
+    const Bits x = (index + static_cast<std::uint32_t>(key)) * 0x9E3779B1U;
+    bits_ = x ^ (x >> 15) ^ static_cast<std::uint32_t>(key >> 32);
+  }
+
+  /// A number below 2 to the `count`, and another for each `operand`.
+  OPTIMCORE_DEVICE_INLINE Bits draw(int operand, int count) const {
+    return bits_ * (0xC2B2AE35U + 0x4F1BBCDCU * operand) >> (32 - count);
+  }
+
+ private:
+  Bits bits_;
+};
+
+/// One of the two bfloat16 values around `x`, such that their mean is `x`.
+template <class V, class Bits>
+OPTIMCORE_DEVICE_INLINE V round_to_bfloat(V x, const Noise<Bits>& noise, int operand) {
+  return as_floats((roundable_bits(x) + noise.draw(operand, 16)) & 0xFFFF0000U);
+}
+
+/// The same for float16.
+template <class V, class Bits>
+OPTIMCORE_DEVICE_INLINE V round_to_half(V x, const Noise<Bits>& noise, int operand) {
+  // Subnormal values are lifted among the least normal ones, which have the same spacing.
+  const V lift = select(abs(x) < 0x1p-14F, V(0x1p-14F), V(0));
+  const V size = as_floats((roundable_bits(abs(x) + lift) + noise.draw(operand, 13)) & 0xFFFFE000U);
+  return as_floats(as_bits(size - lift) | (as_bits(x) & 0x80000000U));
+}
+
+}  // namespace optimcore::detail
