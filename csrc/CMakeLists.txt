@@ -11,6 +11,7 @@ target_compile_options(optimcore_private INTERFACE
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.cu)
 list(FILTER sources EXCLUDE REGEX "/csrc/bindings/")
+include(optim/rules.cmake)
 set(cuda_sources ${sources})
 set(simd_sources ${sources})
 list(FILTER cuda_sources INCLUDE REGEX "\\.cu$")

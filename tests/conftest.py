@@ -2,6 +2,7 @@ import os
 
 import hypothesis
 import pytest
+import torch
 
 import optimcore as oc
 from libraries import CUPY, NUMPY, TORCH, TORCH_CUDA, needs_gpu
@@ -42,6 +43,14 @@ def threads():
     before = oc.get_num_threads()
     yield oc.set_num_threads
     oc.set_num_threads(before)
+
+
+@pytest.fixture
+def float64_by_default():
+    """torch's optimizers keep their scalars in the default dtype."""
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])

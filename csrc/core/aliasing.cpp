@@ -96,11 +96,11 @@ bool same_view(const Tensor& a, const Tensor& b) {
   return true;
 }
 
-Interval interval_of(const Tensor& tensor) {
-  const auto first = reinterpret_cast<std::uintptr_t>(tensor.data);
-  Interval span{first, first + size_of(tensor.dtype)};
-  const std::int64_t* stride = tensor.strides.begin();
-  for (const std::int64_t length : tensor.shape) {
+Interval interval_of(const Tensor& layout, const void* data) {
+  const auto first = reinterpret_cast<std::uintptr_t>(data);
+  Interval span{first, first + size_of(layout.dtype)};
+  const std::int64_t* stride = layout.strides.begin();
+  for (const std::int64_t length : layout.shape) {
     if (length == 0) return {};
     const std::uintptr_t reach = static_cast<std::uintptr_t>(*stride) * (length - 1);
     (*stride++ < 0 ? span.begin : span.end) += reach;
@@ -116,19 +116,33 @@ IntervalSet::IntervalSet(std::vector<Interval> spans) {
   }
 }
 
+void IntervalSet::add(std::span<const Tensor> tensors) {
+  std::vector<Interval> spans;
+  spans.reserve(tensors.size());
+  for (const Tensor& tensor : tensors) spans.push_back(interval_of(tensor));
+  // In order, so that a first or a fresh batch goes on at the end.
+  const IntervalSet sorted(std::move(spans));
+  for (Interval span : sorted.intervals_) {
+    const auto first = std::ranges::lower_bound(intervals_, span.begin, {}, &Interval::end);
+    const auto last = std::ranges::upper_bound(intervals_, span.end, {}, &Interval::begin);
+    if (first < last) span = {std::min(span.begin, first->begin), std::max(span.end, last[-1].end)};
+    intervals_.insert(intervals_.erase(first, last), span);
+  }
+}
+
 bool IntervalSet::touches(Interval span) const {
   const auto after = std::ranges::upper_bound(intervals_, span.begin, {}, &Interval::end);
   return after != intervals_.end() && after->touches(span);
 }
 
-void AliasCheck::write(Name name, const Tensor& tensor) {
+void AliasCheck::write(Name name, const Tensor& tensor, const Tensor* layout) {
   const Interval span = interval_of(tensor);
   const bool empty = span.begin == span.end;
   if (!empty && !is_row_major(tensor) && overlaps_itself(tensor)) {
     check_.fail(name, "cannot be written to: it is broadcast, or its elements overlap");
   }
   if (!tensor.writable) check_.fail(name, "cannot be written to: it is read-only");
-  if (!empty) writes_.push_back({span, &tensor, name});
+  if (!empty) writes_.push_back({span, layout != nullptr ? layout : &tensor, name});
 }
 
 void AliasCheck::write(Name name, void* data, std::size_t bytes) {
@@ -136,9 +150,9 @@ void AliasCheck::write(Name name, void* data, std::size_t bytes) {
   if (data != nullptr) writes_.push_back({{begin, begin + bytes}, nullptr, name});
 }
 
-void AliasCheck::read(Name name, const Tensor& tensor) {
+void AliasCheck::read(Name name, const Tensor& tensor, const Tensor* layout) {
   const Interval span = interval_of(tensor);
-  if (span.begin != span.end) reads_.push_back({span, &tensor, name});
+  if (span.begin != span.end) reads_.push_back({span, layout != nullptr ? layout : &tensor, name});
 }
 
 void AliasCheck::check_pair(const Extent& a, const Extent& b) const {

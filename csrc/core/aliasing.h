@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "core/check.h"
@@ -20,19 +21,22 @@ struct Interval {
 };
 
 /// From a valid tensor's lowest byte to its highest.
-Interval interval_of(const Tensor& tensor);
+Interval interval_of(const Tensor& layout, const void* data);
+inline Interval interval_of(const Tensor& tensor) { return interval_of(tensor, tensor.data); }
 
 /// A union of intervals.
 class IntervalSet {
  public:
   explicit IntervalSet(std::vector<Interval> spans = {});
+  void add(std::span<const Tensor> tensors);
   bool touches(Interval span) const;
 
  private:
   std::vector<Interval> intervals_;  ///< In order, and apart.
 };
 
-/// The memory that one call touches. The tensors must be valid, and outlive it.
+/// The memory that one call touches. The tensors must be valid. Each must outlive it, or come with
+/// a `layout` that does.
 class AliasCheck {
  public:
   AliasCheck(const Checker& check, std::size_t expected_writes) : check_(check) {
@@ -40,10 +44,10 @@ class AliasCheck {
   }
 
   /// Refuses a target that is read-only or overlaps itself.
-  void write(Name name, const Tensor& tensor);
+  void write(Name name, const Tensor& tensor, const Tensor* layout = nullptr);
   /// The same for one number.
   void write(Name name, void* data, std::size_t bytes);
-  void read(Name name, const Tensor& tensor);
+  void read(Name name, const Tensor& tensor, const Tensor* layout = nullptr);
 
   /// Refuses a target that shares a byte with another, or with anything read.
   void check_disjoint();

@@ -5,10 +5,15 @@
 
 namespace optimcore::detail {
 
-std::string to_text(DType dtype) {
-  constexpr std::array kNames = {"float64", "float32", "float16", "bfloat16",
-                                 "int16",   "int64",   "bool",    "int8"};
-  return kNames.at(static_cast<std::size_t>(dtype));
+constexpr std::array kDTypeNames = {"float64", "float32", "float16", "bfloat16",
+                                    "int16",   "int64",   "bool",    "int8"};
+
+std::string to_text(DType dtype) { return kDTypeNames.at(static_cast<std::size_t>(dtype)); }
+
+std::optional<DType> dtype_named(std::string_view name) {
+  const auto* found = std::ranges::find(kDTypeNames, name);
+  if (found == kDTypeNames.end()) return std::nullopt;
+  return static_cast<DType>(found - kDTypeNames.begin());
 }
 
 std::string to_text(Device device) {

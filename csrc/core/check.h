@@ -25,6 +25,9 @@ std::string to_text(Device device);
 std::string to_text(const Dims& shape);
 std::string to_text(double number);
 
+/// The inverse of `to_text`.
+std::optional<DType> dtype_named(std::string_view name);
+
 constexpr bool is_floating(DType dtype) { return dtype <= DType::bfloat16; }
 
 /// What data of this dtype is computed and accumulated in.

@@ -1,6 +1,7 @@
 #include "core/executor.h"
 
 #include <cstring>
+#include <limits>
 #include <utility>
 
 #include "core/workspace.h"
@@ -76,6 +77,8 @@ Workspace::Contents* Executor::fit_workspace(std::size_t bytes) const {
 }
 
 void Executor::commit() {
+  if (context().workspace != nullptr && context().workspace->contents().dry_run)
+    throw DryRunPassed{};
   thread_local std::vector<char> spare;
   std::vector<char> image = std::move(spare);
   const std::size_t size = lay_out(image);

@@ -5,10 +5,13 @@
 // instruction set could otherwise be linked into callers that run on another.
 #ifdef __CUDACC__
 #define OPTIMCORE_DEVICE_INLINE __device__ __forceinline__
+#define OPTIMCORE_INLINED
 #define OPTIMCORE_UNROLL _Pragma("unroll")
 #define OPTIMCORE_NO_UNROLL _Pragma("unroll 1")
 #else
 #define OPTIMCORE_DEVICE_INLINE __attribute__((always_inline)) inline
+// For lambdas, which GCC's `flatten` does not reach from a function that is always inlined.
+#define OPTIMCORE_INLINED __attribute__((always_inline))
 #define OPTIMCORE_UNROLL _Pragma("GCC unroll 16")
 #define OPTIMCORE_NO_UNROLL
 #endif

@@ -20,6 +20,13 @@ struct TensorList {
 
   explicit TensorList(std::size_t expected = 0) { entries.reserve(expected); }
 
+  void clear(std::size_t expected) {
+    entries.clear();
+    entries.reserve(expected);
+    stride_table.resize(1);
+    elements = 0;
+  }
+
   /// Adds tensors of one shape, in the first one's memory order. Any but the first may be null.
   void add(const Operands& operands) {
     const auto plain = [](const Tensor* tensor) { return !tensor || is_row_major(*tensor); };

@@ -4,10 +4,16 @@
 #include <memory>
 #include <vector>
 
-#include "optim/step_plan.h"
 #include "optimcore/context.h"
 
 namespace optimcore {
+
+namespace detail {
+class Engine;
+
+/// What a dry run throws once all its checks have passed.
+struct DryRunPassed {};
+}  // namespace detail
 
 struct Workspace::Contents {
   std::shared_ptr<void> memory;
@@ -16,7 +22,10 @@ struct Workspace::Contents {
   std::uint64_t stream = 0;    ///< The identity of the only stream that has used `memory`.
   std::vector<char> uploaded;  ///< What `memory` starts with, on CUDA.
 
-  detail::StepPlan step;
+  std::shared_ptr<detail::Engine> engine;  ///< For the public `step`.
+
+  /// Has operations stop when they have checked their arguments. Tensors then need no real memory.
+  bool dry_run = false;
 };
 
 }  // namespace optimcore

@@ -1,8 +1,9 @@
-// What the norms and the clips share: measuring in any order, and finding a tensor's units.
+// What the norms and the clips share: measuring a norm of any order.
 #pragma once
 
 #include "core/check.h"
 #include "core/executor.h"
+#include "core/unit_axes.h"
 #include "grad/unit_kernels.h"
 #include "optimcore/norms.h"
 
@@ -26,19 +27,6 @@ class Measurement {
   Pass<kPair> pass_{};
   Sums sums_{};
   double* peaks_ = nullptr;
-};
-
-/// Whether each axis of one tensor lies within its units.
-class ReducedAxes {
- public:
-  ReducedAxes(const Checker& check, Name name, const Tensor& tensor, const UnitAxes& axes);
-  bool operator()(int axis) const;
-
- private:
-  const std::vector<int>* listed_ = nullptr;
-  int rank_;
-  int begin_ = 0;
-  int end_;
 };
 
 /// Makes room for a number for each of `units`, in the precisions that the entries need.

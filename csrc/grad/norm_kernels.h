@@ -6,17 +6,17 @@
 
 namespace optimcore::detail {
 
-/// Reduces operand `kOperand` of each entry.
-template <class R, int N = kPair, int kOperand = 0>
+/// Reduces the first operand of each entry.
+template <class R>
 struct Measure : Kernel {
   using Reducer = R;
-  static constexpr int kOperands = N;
+  static constexpr int kOperands = kPair;
   static constexpr int kSums = 1;
 
   template <class At, class Accumulators>
   OPTIMCORE_DEVICE_INLINE void operator()(const At& at, Nothing /*constants*/,
                                           Accumulators& sums) const {
-    sums[0].add(load(at, kOperand));
+    sums[0].add(load(at, 0));
   }
 };
 

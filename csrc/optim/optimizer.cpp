@@ -1,8 +1,9 @@
+// The public classes that own their state.
 #include "optimcore/optimizer.h"
 
-#include "core/aliasing.h"
 #include "core/backend.h"
-#include "optim/options.h"
+#include "optim/metadata_cache.h"
+#include "optim/public_state.h"
 #include "optim/rules/list.h"
 #include "optim/state.h"
 
@@ -17,32 +18,43 @@ template <class Options>
 Optimizer<Options>::Optimizer(std::span<const Tensor> weights, std::vector<Options> groups,
                               std::span<const std::size_t> membership, Context context)
     : groups_(std::move(groups)), params_(weights.size()), context_(std::move(context)) {
-  using Rule = typename detail::RuleFor<Options>::type;
-  detail::Checker check(Rule::name, context_);
+  const detail::Schema& schema = detail::schema_of(Options{});
+  detail::Checker check(schema.name, context_);
   check.length("membership", membership.size(), weights.size());
-  std::vector<StateSpec> specs;
   for (std::size_t i = 0; i < weights.size(); ++i) {
     if (membership[i] >= groups_.size())
       check.fail({"membership", i}, "must be below " + std::to_string(groups_.size()));
     params_[i] = {.value = weights[i], .group = membership[i]};
-    specs.push_back(state_spec(groups_[membership[i]], weights[i].dtype));
   }
-  detail::check_weights(check, params_);
-  for (std::size_t g = 0; g < groups_.size(); ++g) detail::checked<Rule>(check, groups_[g], g);
+  detail::check_weights(check, weights);
+  std::vector<detail::Hyperparameters> checked;
+  for (std::size_t g = 0; g < groups_.size(); ++g)
+    checked.emplace_back(schema, groups_[g]).validate(check, g);
 
+  detail::MetadataCache cache;
+  std::vector<std::shared_ptr<const detail::Slots>> slots;
+  slots.reserve(params_.size());
+  for (const Parameter& param : params_)
+    slots.push_back(
+        cache.slots(*cache.declaration(checked[param.group]), cache.layout(param.value)));
+  detail::PackedState state(detail::PackedState::Averages::packed);
+  const std::size_t bytes = state.bytes_for(slots);
   const detail::Backend backend(check.device(), context_);
-  const auto entries = detail::place_state(params_, specs, [&](std::size_t bytes) {
-    memory_ = context_.allocate ? backend.allocate(bytes) : backend.allocate_lasting(bytes);
-    block_ = view(memory_.get(), DType::int8, {static_cast<std::int64_t>(bytes)}, check.device());
-    return memory_.get();
-  });
-  step_count_ = static_cast<std::int64_t*>(entries[0].tensor.data);
+  memory_ = context_.allocate ? backend.allocate(bytes) : backend.allocate_lasting(bytes);
+  block_ = view(memory_.get(), DType::int8, {static_cast<std::int64_t>(bytes)}, check.device());
+  state.extend(slots, block_);
+  for (std::size_t i = 0; i < params_.size(); ++i) {
+    params_[i].step = static_cast<std::int64_t*>(state.tensor(i, 0).data);
+    for (std::size_t k = 1; k < slots[i]->size(); ++k)
+      detail::set_member(params_[i], (*slots[i])[k], state.tensor(i, k));
+  }
+  step_count_ = static_cast<std::int64_t*>(state.step_count().data);
   reset();
 }
 
 template <class Options>
 void Optimizer<Options>::step(std::span<const Tensor> grads, StepOptions options) {
-  const detail::Checker check(detail::RuleFor<Options>::type::name, context_);
+  const detail::Checker check(detail::schema_of(Options{}).name, context_);
   check.length("grads", grads.size(), params_.size());
   for (std::size_t i = 0; i < grads.size(); ++i) {
     const bool absent = grads[i].data == nullptr && grads[i].shape.size() == 0;
@@ -55,10 +67,17 @@ void Optimizer<Options>::step(std::span<const Tensor> grads, StepOptions options
 
 template <class Options>
 void Optimizer<Options>::reset() {
-  detail::restart_state({&block_, 1}, params_, context_);
+  std::vector<Tensor> weights;
+  std::vector<Tensor> averages;
+  for (const Parameter& param : params_) {
+    if (!param.ema) continue;
+    weights.push_back(param.value);
+    averages.push_back(*param.ema);
+  }
+  detail::start_state({&block_, 1}, weights, averages, context_);
 }
 
-#define OPTIMCORE_INSTANTIATE_OWNER(Rule) template class Optimizer<detail::Rule::Options>;
-OPTIMCORE_RULES(OPTIMCORE_INSTANTIATE_OWNER)
+#define OPTIMCORE_INSTANTIATE_OPTIMIZER(Rule, kind) template class Optimizer<Rule##Options>;
+OPTIMCORE_RULES(OPTIMCORE_INSTANTIATE_OPTIMIZER)
 
 }  // namespace optimcore

@@ -1,97 +1,83 @@
 #include "optim/state.h"
 
-#include <utility>
-
-#include "core/aliasing.h"
 #include "core/backend.h"
+#include "core/layout.h"
 #include "optimcore/batches.h"
 
 namespace optimcore::detail {
 
-StateSpec Needs::for_weight(DType weight) const {
-  constexpr std::array kScaleNames = {"scales0", "scales1", "scales2"};
-  const DType moment = weight == DType::float64 || storage.state_dtype == StateDType::float32
-                           ? compute_dtype(weight)
-                       : storage.state_dtype == StateDType::int8 ? DType::int8
-                                                                 : DType::bfloat16;
-  StateSpec spec;
-  for (int k = 0; k < kMaxMoments; ++k) {
-    if (moments[k] == nullptr) continue;
-    spec.moments[k] = Slot{moments[k], moment};
-    if (moment == DType::int8) spec.scales[k] = Slot{kScaleNames[k], DType::int16};
-  }
-  if (storage.weight_update == WeightUpdate::master) {
-    if (weight == DType::bfloat16) spec.master = Slot{"master_remainder", DType::int16};
-    if (weight == DType::float16) spec.master = Slot{"master", DType::float32};
-  }
-  if (storage.ema_decay) spec.ema = Slot{"ema", compute_dtype(weight)};
-  return spec;
-}
+/// A GPU's cache line, and two of a CPU's.
+constexpr std::size_t kSlotAlignment = 128;
 
-Tensor slot_layout(const Tensor& weight, Slot slot, SlotKind kind) {
-  if (kind != SlotKind::scales) return dense_like(weight, slot.dtype);
-  return layout_of(slot.dtype, {ceil_div(weight.size(), kStateBlock)}, weight.device);
-}
-
-void check_weights(Checker& check, std::span<const Parameter> params) {
-  if (params.empty()) check.fail({"params"}, "must hold at least one array");
-  AliasCheck aliasing(check, params.size());
-  for (std::size_t i = 0; i < params.size(); ++i) {
-    check.floating({"params", i}, params[i].value);
-    aliasing.write({"params", i}, params[i].value);
+void check_weights(Checker& check, std::span<const Tensor> weights, std::size_t first) {
+  if (first + weights.size() == 0) check.fail({"params"}, "must hold at least one array");
+  AliasCheck aliasing(check, weights.size());
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    check.floating({"params", first + i}, weights[i]);
+    aliasing.write({"params", first + i}, weights[i]);
   }
   aliasing.check_disjoint();
 }
 
-std::vector<StateEntry> place_state(std::span<Parameter> params, std::span<const StateSpec> specs,
-                                    const std::function<void*(std::size_t)>& allocate) {
-  constexpr std::size_t kAlignment = 128;  // A GPU's cache line, and two of a CPU's.
-  // Entries lie in the order in which a step checks them, which keeps its overlap check cheap.
-  const Tensor count =
-      layout_of(DType::int64, {}, params.empty() ? Device() : params[0].value.device);
-  std::vector<StateEntry> entries = {{Name::kWhole, "step_count", count}};
-  std::vector<std::optional<Tensor>*> homes = {nullptr};
-  for (std::size_t i = 0; i < params.size(); ++i) {
-    entries.push_back({i, "step", count});
-    homes.push_back(nullptr);
-    each_slot(specs[i], params[i], [&](const auto& slot, auto& home, SlotKind kind) {
-      if (!slot) return;
-      entries.push_back({i, slot->name, home ? *home : slot_layout(params[i].value, *slot, kind)});
-      homes.push_back(&home);
-    });
+void check_state_suffices(const Checker& check, const Hyperparameters& made,
+                          const Hyperparameters& now) {
+  const StateDeclaration had = made.declaration();
+  for (const Field& field : made.schema().fields) {
+    if (field.type != Field::Type::flag && field.type != Field::Type::choice) continue;
+    Hyperparameters changed = made;
+    changed.copy_field(field, now);
+    if (changed.declaration() != had)
+      check.fail({field.name}, "cannot change: it needs other state");
   }
-  const auto room = [&](std::size_t e) {
-    return homes[e] != nullptr && *homes[e] ? 0 : round_up(bytes_of(entries[e].tensor), kAlignment);
-  };
-  std::size_t size = kAlignment;
-  for (std::size_t e = 0; e < entries.size(); ++e) size += room(e);
-
-  char* next = static_cast<char*>(allocate(size));
-  next += -reinterpret_cast<std::uintptr_t>(next) % kAlignment;
-  for (std::size_t e = 0; e < entries.size(); ++e) {
-    if (homes[e] != nullptr && *homes[e]) continue;
-    Tensor& tensor = entries[e].tensor;
-    tensor.data = std::exchange(next, next + room(e));
-    if (homes[e] != nullptr) {
-      *homes[e] = tensor;
-    } else if (e > 0) {
-      params[entries[e].param].step = static_cast<std::int64_t*>(tensor.data);
-    }
+  const StateDeclaration needs = now.declaration();
+  const char* missing = needs.has_average && !had.has_average ? "ema" : nullptr;
+  for (std::size_t k = 0; k < needs.moments.size(); ++k) {
+    if (needs.moments[k].is_used() && !had.moments[k].is_used()) missing = needs.moments[k].name;
   }
-  return entries;
+  if (missing == nullptr) return;
+  check.fail({"that value"}, std::string("needs the state '") + missing +
+                                 "', which was not created: make a new optimizer");
 }
 
-void restart_state(std::span<const Tensor> blocks, std::span<const Parameter> params,
-                   const Context& context) {
+std::size_t PackedState::room(const StateSlot& slot) const {
+  if (slot.role == Role::average && averages_ == Averages::apart) return 0;
+  return round_up(bytes_of(slot.layout), kSlotAlignment);
+}
+
+std::size_t PackedState::bytes_for(std::span<const std::shared_ptr<const Slots>> slots) const {
+  std::size_t bytes = 2 * kSlotAlignment;  // For aligning the start, and for the step count.
+  for (const auto& own : slots) {
+    for (const StateSlot& slot : *own) bytes += room(slot);
+  }
+  return bytes;
+}
+
+void PackedState::extend(std::span<const std::shared_ptr<const Slots>> slots, const Tensor& block) {
+  char* next = static_cast<char*>(block.data);
+  next += -reinterpret_cast<std::uintptr_t>(next) % kSlotAlignment;
+  if (params_.empty()) step_count_ = view(next, DType::int64, {}, block.device);
+  next += kSlotAlignment;
+  // In the order in which a step checks them, which keeps its aliasing check cheap.
+  for (const auto& own : slots) {
+    params_.push_back({own, next});
+    for (const StateSlot& slot : *own) next += room(slot);
+  }
+}
+
+Tensor PackedState::tensor(std::size_t position, std::size_t k) const {
+  const Slots& own = slots(position);
+  Tensor tensor = own.at(k).layout;
+  char* data = params_[position].data;
+  for (std::size_t j = 0; j < k; ++j) data += room(own[j]);
+  if (room(own[k]) > 0) tensor.data = data;
+  return tensor;
+}
+
+void start_state(std::span<const Tensor> blocks, std::span<const Tensor> weights,
+                 std::span<const Tensor> averages, const Context& context) {
   const Backend backend(blocks[0].device, context);
   for (const Tensor& block : blocks) backend.fill_zero(block.data, bytes_of(block));
-  std::vector<Tensor> weights;
-  std::vector<Tensor> averages;
-  for (const Parameter& param : params) {
-    if (!param.ema) continue;
-    weights.push_back(param.value);
-    backend.fill_zero(averages.emplace_back(*param.ema).data, bytes_of(*param.ema));
-  }
+  for (const Tensor& average : averages) backend.fill_zero(average.data, bytes_of(average));
   if (!averages.empty()) accumulate_grads(weights, averages, 1, context);
 }
 

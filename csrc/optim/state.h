@@ -1,65 +1,55 @@
-// Which state a parameter needs, and how it is laid out and started.
+// State for optimizers that own theirs: every slot of many parameters, packed into a few blocks.
 #pragma once
 
-#include <functional>
+#include <memory>
 #include <span>
 
-#include "core/check.h"
-#include "core/layout.h"
-#include "optim/rules/rule.h"
+#include "core/aliasing.h"
+#include "optim/schema.h"
 
 namespace optimcore::detail {
 
-/// All that a group's options say about its state.
-struct Needs {
-  MomentNames moments{};
-  Storage storage;
+/// Refuses weights that no step could take. `first` is the position of the first, for messages.
+void check_weights(Checker& check, std::span<const Tensor> weights, std::size_t first = 0);
 
-  bool is_plain() const {
-    return storage.weight_update == WeightUpdate::master &&
-           storage.state_dtype == StateDType::float32;
-  }
-  StateSpec for_weight(DType weight) const;
+/// Refuses options that need other state than that which was made for `made`. A number may switch
+/// a slot off, as a momentum of 0 does, and later on again.
+void check_state_suffices(const Checker& check, const Hyperparameters& made,
+                          const Hyperparameters& now);
+
+class PackedState {
+ public:
+  /// Users see the averages, so a front end may give those memory of their own.
+  enum class Averages : std::uint8_t { packed, apart };
+
+  explicit PackedState(Averages averages) : averages_(averages) {}
+
+  /// The size of the block that `extend` needs for these parameters: a multiple of 8.
+  std::size_t bytes_for(std::span<const std::shared_ptr<const Slots>> slots) const;
+  /// Places the state of more parameters in that block, which must outlive this.
+  void extend(std::span<const std::shared_ptr<const Slots>> slots, const Tensor& block);
+
+  const Slots& slots(std::size_t position) const { return *params_.at(position).slots; }
+  /// The tensor for slot `k`. An average that is kept apart has no memory here.
+  Tensor tensor(std::size_t position, std::size_t k) const;
+  /// The count of the optimizer's own steps.
+  const Tensor& step_count() const { return step_count_; }
+
+ private:
+  struct Placed {
+    std::shared_ptr<const Slots> slots;
+    char* data;
+  };
+
+  std::size_t room(const StateSlot& slot) const;
+
+  Averages averages_;
+  std::vector<Placed> params_;
+  Tensor step_count_;
 };
 
-template <class Rule>
-Needs needs_of(const typename Rule::Options& options) {
-  return {Rule::moments(options), options.storage};
-}
-
-enum class SlotKind : std::uint8_t { elementwise, scales, average };
-
-/// Calls `use(slot, the parameter's place for it, kind)` for every slot, also the absent ones.
-template <class P, class Use>
-void each_slot(const StateSpec& spec, P& param, Use use) {
-  use(spec.master, param.master, SlotKind::elementwise);
-  for (int k = 0; k < kMaxMoments; ++k) {
-    use(spec.moments[k], param.moments[k], SlotKind::elementwise);
-    use(spec.scales[k], param.scales[k], SlotKind::scales);
-  }
-  use(spec.ema, param.ema, SlotKind::average);
-}
-
-/// The best view for a slot, without memory yet.
-Tensor slot_layout(const Tensor& weight, Slot slot, SlotKind kind);
-
-/// Refuses weights that no step could take.
-void check_weights(Checker& check, std::span<const Parameter> params);
-
-/// One tensor of state, dense in some axis order.
-struct StateEntry {
-  std::size_t param;  ///< `Name::kWhole` for the count of the optimizer's own steps.
-  const char* name;
-  Tensor tensor;
-};
-
-/// Fills all empty slots and counts of `params` from one block, which `allocate(bytes)` supplies.
-/// Returns a count for the optimizer, and then all the state of `params`.
-std::vector<StateEntry> place_state(std::span<Parameter> params, std::span<const StateSpec> specs,
-                                    const std::function<void*(std::size_t)>& allocate);
-
-/// Zeroes such `blocks`, and makes each average a copy of its weight.
-void restart_state(std::span<const Tensor> blocks, std::span<const Parameter> params,
-                   const Context& context);
+/// Zeroes the `blocks`, and makes each of the dense `averages` a copy of its weight.
+void start_state(std::span<const Tensor> blocks, std::span<const Tensor> weights,
+                 std::span<const Tensor> averages, const Context& context);
 
 }  // namespace optimcore::detail

@@ -1,9 +1,10 @@
-#include "optim/step.h"
+// The public `step` and `state_spec`, over the engine.
+#include "optimcore/step.h"
 
 #include "core/workspace.h"
-#include "optim/options.h"
+#include "optim/engine.h"
+#include "optim/public_state.h"
 #include "optim/rules/list.h"
-#include "optim/stages.h"
 
 namespace optimcore {
 
@@ -11,91 +12,84 @@ using namespace detail;
 
 namespace {
 
-ClipDecision verdict_for(Checker& check, const StepOptions& options) {
-  ClipDecision clip{};
-  if (options.norm_out) clip.norm_out = check.output({"norm_out"}, *options.norm_out, {});
-  clip.grad_scale = check.scalar({"grad_scale"}, options.grad_scale.value_or(1.0), kPositive);
-  if (options.grad_norm) {
-    // NaN is a norm like any other: it is how a caller reports a bad gradient in some shard.
-    const Scalar& norm = *options.grad_norm;
-    const bool on_host =
-        norm.data == nullptr || (!norm.device.is_cuda() && is_floating(norm.dtype));
-    clip.given_norm = on_host && std::isnan(read(norm)) ? Scalar(read(norm))
-                                                        : check.scalar({"grad_norm"}, norm, kLimit);
-    clip.norm_is_given = true;
+void bind_parameter(Engine& engine, Checker& check, std::size_t i, const Parameter& param) {
+  // The engine checks everything else about a view.
+  const auto formed = [&](Name name, const Tensor& tensor) -> const Tensor& {
+    if (tensor.strides.size() != tensor.shape.size()) check.valid(name, tensor);
+    return tensor;
+  };
+  ParameterRecord& record = engine.record(i);
+  engine.bind(record.weight, formed({"params", i}, param.value));
+  engine.bind_gradient(record.grad, formed({"grads", i}, *param.grad));
+  engine.select(check, i, static_cast<std::uint32_t>(param.group));
+  for (std::size_t k = 0; k < record.state.size(); ++k) {
+    const StateSlot& slot = (*record.slots)[k];
+    const std::optional<Tensor>* given = member_for(param, slot);
+    if (slot.role == Role::count && param.step != nullptr) {
+      engine.bind(record.state[k], view(param.step, DType::int64, {}, param.value.device));
+    } else if (given != nullptr && given->has_value()) {
+      engine.bind(record.state[k], formed({"params", i, slot.spec.name}, **given));
+    } else {
+      engine.unbind(record.state[k]);
+    }
   }
-  if (options.skip_if) clip.skip_if = check.scalar({"skip_if"}, *options.skip_if, kLimit);
-  clip.max_norm = options.max_grad_norm.value_or(kInfinity);
-  check.number({"max_grad_norm"}, clip.max_norm, kLimit);
-  clip.skip_nonfinite = options.skip_nonfinite;
-  clip.skipped_out = options.skipped_out;
-  clip.step_count = options.step_count;
-  return clip;
+}
+
+void step_any(const Schema& schema, std::span<const Parameter> params,
+              std::span<const Hyperparameters> groups, const StepOptions& options,
+              const Context& context) {
+  Checker check(schema.name, context);
+  if (params.empty()) check.fail({"params"}, "must hold at least one tensor");
+  std::shared_ptr<Engine> temporary;
+  auto& engine = context.workspace != nullptr ? context.workspace->contents().engine : temporary;
+  if (!engine) engine = std::make_shared<Engine>();
+
+  engine->begin();
+  for (std::size_t g = 0; g < groups.size(); ++g)
+    engine->add_group(groups[g], group_label(g, groups.size()));
+  if (groups.empty()) engine->add_group(schema.defaults());  // Some rule must report the step.
+  for (std::size_t i = 0; i < params.size(); ++i) {
+    if (!params[i].grad) {
+      check.floating({"params", i}, params[i].value);
+      engine->select_idle(i);
+    } else if (params[i].group < groups.size()) {
+      bind_parameter(*engine, check, i, params[i]);
+    } else {
+      check.fail({"params", i, "group"}, "must be below " + std::to_string(groups.size()) +
+                                             ", got " + std::to_string(params[i].group));
+    }
+  }
+  engine->step(check, options, context);
+}
+
+StateSpec state_spec_any(const Hyperparameters& group, DType weight) {
+  StateSpec spec;
+  for (const StateSlot& slot : slots_for(group.declaration(), layout_of(weight, {})))
+    set_member(spec, slot, Slot{slot.spec.name, slot.layout.dtype});
+  return spec;
 }
 
 }  // namespace
 
 template <class Options>
 StateSpec state_spec(const Options& options, DType weight) {
-  return needs_of<typename RuleFor<Options>::type>(options).for_weight(weight);
+  return state_spec_any({schema_of(options), options}, weight);
 }
 
 template <class Options>
 void step(std::span<const Parameter> params, const std::vector<Options>& groups,
           const StepOptions& options, const Context& context) {
-  step_part(Part::whole, params, groups, options, context);
+  const Schema& schema = schema_of(Options{});
+  std::vector<Hyperparameters> any_groups;
+  any_groups.reserve(groups.size());
+  for (const Options& group : groups) any_groups.emplace_back(schema, group);
+  step_any(schema, params, any_groups, options, context);
 }
 
-template <class Options>
-void detail::step_part(Part part, std::span<const Parameter> params,
-                       const std::vector<Options>& groups, const StepOptions& options,
-                       const Context& context) {
-  using Rule = typename RuleFor<Options>::type;
-  Checker check(Rule::name, context);
-  std::vector<Needs> needs(groups.size());
-  std::ranges::transform(groups, needs.begin(), needs_of<Rule>);
-  StepPlan own_plan;
-  StepPlan& plan = context.workspace != nullptr ? context.workspace->contents().step : own_plan;
-  plan.update(check, params, needs, options);
-  DecideStep<Rule> decision{};
-  decision.clip = verdict_for(check, options);
-  const bool measures =
-      !options.grad_norm && (options.max_grad_norm || options.skip_nonfinite || options.norm_out);
-  std::vector<Options> hyperparameters(groups.size());
-  for (std::size_t g = 0; g < groups.size(); ++g) {
-    hyperparameters[g] = checked<Rule>(check, groups[g], groups.size() > 1 ? g : Name::kWhole);
-  }
-
-  Executor executor(check.device(), context);
-  Pass<kStepOperands> measure{};
-  Sums squares{};
-  if (measures) executor.plan_reduce<MeasureGrads>(measure, squares, plan.work);
-  executor.stage(decision.entries, plan.work.entries);
-  executor.stage(decision.members, plan.members);
-  executor.stage(decision.groups, hyperparameters);
-  executor.reserve(decision.orders, params.size());
-  const auto run = [&](auto&& update) {
-    executor.commit();
-    if (measures) executor.reduce(MeasureGrads{}, measure, squares);
-    executor.decide(decision, squares.per_entry, params.size());
-    update.run(executor, decision, part);
-  };
-  if (plan.narrow_members.empty())
-    return run(Update<Rule, FullPrecision>(executor, plan, decision));
-  decision.seed = options.seed;
-  executor.stage(decision.narrow_members, plan.narrow_members);
-  executor.stage(decision.stride_table, plan.work.stride_table);
-  executor.reserve(decision.narrow, params.size());
-  run(Update<Rule, Compressed>(executor, plan, decision));
-}
-
-#define OPTIMCORE_INSTANTIATE(Rule)                                                              \
-  template void detail::step_part(Part, std::span<const Parameter>,                              \
-                                  const std::vector<detail::Rule::Options>&, const StepOptions&, \
-                                  const Context&);                                               \
-  template StateSpec state_spec(const detail::Rule::Options&, DType);                            \
-  template void step(std::span<const Parameter>, const std::vector<detail::Rule::Options>&,      \
+#define OPTIMCORE_INSTANTIATE_STEP(Rule, kind)                                      \
+  template StateSpec state_spec(const Rule##Options&, DType);                       \
+  template void step(std::span<const Parameter>, const std::vector<Rule##Options>&, \
                      const StepOptions&, const Context&);
-OPTIMCORE_RULES(OPTIMCORE_INSTANTIATE)
+OPTIMCORE_RULES(OPTIMCORE_INSTANTIATE_STEP)
 
 }  // namespace optimcore

@@ -1,130 +1,117 @@
-// The three phases of a step: measure the gradients, decide, apply the rule.
+// The kernels of a step: computing each tensor's coefficients, and applying an element-wise rule.
 #pragma once
 
-#include "grad/norm_kernels.h"
-#include "optim/storage_policy.h"
+#include "backend/kernel.h"
+#include "optim/clip_decision.h"
+#include "optim/storage.h"
 
 namespace optimcore::detail {
 
-using MeasureGrads = Measure<SumSquares, kStepOperands, kGrad>;
-
-/// What the decision needs to know about a parameter, beyond its entry.
-struct Member {
-  std::int64_t* step;  ///< Null if it has no gradient.
+/// What `PrepareStep` needs to know about a parameter, beyond its entry.
+struct ParameterMetadata {
+  std::int64_t* count;  ///< Null if the step leaves it alone.
   std::uint32_t group;
+  std::uint32_t position;
 };
 
-/// The same for a step that keeps anything narrow.
-struct NarrowMember {
-  std::array<std::uint16_t*, kMaxMoments> scales;
-  std::int64_t logical;  ///< Where its walk of logical indices starts. Zero if it is row-major.
-};
-
-/// What was decided for one parameter.
+/// The same for `Compressed` storage.
 template <class Rule>
-struct Orders {
+struct CompressedMetadata {
+  std::array<std::uint16_t*, kMomentCount<Rule>> scales;
+  std::uint32_t index_strides_at;  ///< In the stride table, or zero (`Compressed::index_strides`).
+  std::uint32_t first_index;       ///< Of a shard's first element in the whole, modulo 2^32.
+  std::array<Encoding, kMomentCount<Rule>> encodings;
+};
+
+template <class Rule>
+struct TensorCoefficients {
   template <class T>
-  struct Constants {
-    Factor<T> grad;  ///< Unscales, clips, and turns the gradient round to maximize.
+  struct In {
+    Factor<T> grad;  ///< Unscales, clips, and negates the gradient to maximize.
     T average_share;
     typename Rule::template Coefficients<T> rule;
   };
 
   bool idle;
-  InPrecision<Constants> constants;
+  InPrecision<In> values;
 };
 
-/// The part of the decision that is the same for all parameters.
-struct ClipDecision {
-  Scalar grad_scale;
-  Scalar given_norm;
-  Scalar skip_if;
-  bool norm_is_given;
-  bool skip_nonfinite;
-  double max_norm;
-
-  Output norm_out;
-  bool* skipped_out;
-  std::int64_t* step_count;
-
-  OPTIMCORE_DEVICE_INLINE double norm(double squares) const {
-    return norm_is_given ? read(given_norm) : sqrt(squares) / read(grad_scale);
-  }
-  OPTIMCORE_DEVICE_INLINE bool skips(double squares) const {
-    return (skip_nonfinite && !is_finite(norm(squares))) || read(skip_if) != 0;
-  }
-  OPTIMCORE_DEVICE_INLINE double factor(double squares) const {
-    return clip_factor(norm(squares), max_norm) / read(grad_scale);
-  }
-};
-
+/// Decides whether to clip or skip, counts the step, and computes each tensor's coefficients.
 template <class Rule>
-struct DecideStep : Decision {
+struct PrepareStep : Decision {
   ClipDecision clip;
-  const TensorEntry<kStepOperands>* entries;
-  const Member* members;
+  const TensorEntry<kStepOperands<Rule>>* entries;
+  const ParameterMetadata* params;
   const typename Rule::Options* groups;
-  Orders<Rule>* orders;
+  double* const* statistics;  ///< For each entry, one for each of the rule's.
+  TensorCoefficients<Rule>* coefficients;
   std::uint32_t* counters;  ///< To clear for later passes, if any: one, and one for each entry.
-  const NarrowMember* narrow_members;
+
+  // Null unless some tensor has compressed storage.
+  const CompressedMetadata<Rule>* compressed_metadata;
   const std::int64_t* stride_table;
-  Compressed* narrow;  ///< Null in a plain step.
+  CompressedFor<Rule>* compressed;
   std::uint64_t seed;
 
   OPTIMCORE_DEVICE_INLINE void report(double squares) const {
     if (counters != nullptr) counters[0] = 0;
-    const bool skipped = clip.skips(squares);
-    clip.norm_out.write(clip.norm(squares));
-    if (clip.skipped_out != nullptr) *clip.skipped_out = skipped;
-    if (clip.step_count != nullptr && !skipped) ++*clip.step_count;
+    clip.report(squares);
   }
 
   OPTIMCORE_DEVICE_INLINE void operator()(double squares, std::uint32_t entry) const {
     if (counters != nullptr) counters[1 + entry] = 0;
-    const Member member = members[entry];
-    Orders<Rule>& order = orders[entry];
-    order.idle = member.step == nullptr || clip.skips(squares);
-    if (order.idle) return;
-    const auto& options = groups[member.group];
-    const std::int64_t t = ++*member.step;
+    const ParameterMetadata param = params[entry];
+    TensorCoefficients<Rule>& own = coefficients[entry];
+    own.idle = param.count == nullptr || clip.skips(squares);
+    if (own.idle) return;
+    const auto& options = groups[param.group];
+    const std::int64_t t = ++*param.count;
     const double factor = clip.factor(squares);
-    order.constants.fill(entries[entry].dtype[kWeight], [&](auto& c) {
+    own.values.fill(entries[entry].dtype[kWeight], [&](auto& c) {
       c.grad.set(options.maximize ? -factor : factor);
       c.average_share = 1 - options.storage.ema_decay.value_or(1);
-      Rule::prepare(c.rule, options, read(options.lr), t);
+      if constexpr (kStatisticCount<Rule> > 0) {
+        Rule::prepare(c.rule, options, read(options.lr), t,
+                      statistics + std::size_t{entry} * kStatisticCount<Rule>);
+      } else {
+        Rule::prepare(c.rule, options, read(options.lr), t);
+      }
     });
-    if (narrow == nullptr) return;
-    const NarrowMember& own = narrow_members[entry];
-    narrow[entry] = {own.scales, own.logical != 0 ? stride_table + own.logical : nullptr,
-                     noise_key(seed, t, entry),
-                     options.storage.weight_update == WeightUpdate::stochastic};
+    if (compressed == nullptr) return;
+    const CompressedMetadata<Rule>& stored = compressed_metadata[entry];
+    compressed[entry] = {
+        stored.scales,
+        stored.index_strides_at != 0 ? stride_table + stored.index_strides_at : nullptr,
+        noise_key(seed, t, param.position, stored.first_index), stored.encodings,
+        options.storage.weight_update == WeightUpdate::stochastic};
   }
 };
 
-/// What every pass that follows the decision shares. `Policy` is FullPrecision or Compressed.
+/// What every pass after `PrepareStep` shares. `Policy` is one of optim/storage.h.
 template <class Rule, class Policy>
 struct StepKernel : Kernel {
-  static constexpr int kOperands = kStepOperands;
+  static constexpr int kOperands = kStepOperands<Rule>;
   static constexpr int kDepth = 1;
-  constexpr bool flushes_subnormals() const { return true; }
-  static constexpr unsigned kPrefetched = Policy::kIsPlain ? 1U << kAverage : ~0U;
+  static constexpr unsigned kPrefetched = Policy::kIsCompressed ? ~0U : 1U << kAverage;
   static constexpr Specialize kSpecialize =
-      Policy::kIsPlain ? Specialize::common : Specialize::bfloat16;
+      Policy::kIsCompressed ? Specialize::bfloat16 : Specialize::common;
 
-  const Orders<Rule>* orders;
-  const Compressed* narrow = nullptr;
+  const TensorCoefficients<Rule>* coefficients;
+  const CompressedFor<Rule>* compressed = nullptr;
+  bool may_flush = true;
 
-  OPTIMCORE_DEVICE_INLINE bool idle(std::uint32_t entry) const { return orders[entry].idle; }
+  constexpr bool flushes_subnormals() const { return may_flush; }
+  OPTIMCORE_DEVICE_INLINE bool idle(std::uint32_t entry) const { return coefficients[entry].idle; }
 
   template <class T>
-  struct Constants : Orders<Rule>::template Constants<T> {
-    Policy keeping;
+  struct Constants : TensorCoefficients<Rule>::template In<T> {
+    Policy storage;
   };
 
   template <class T>
   OPTIMCORE_DEVICE_INLINE Constants<T> constants(std::uint32_t entry) const {
-    Constants<T> c{orders[entry].constants.template as<T>(), {}};
-    if constexpr (!Policy::kIsPlain) c.keeping = {narrow[entry]};
+    Constants<T> c{coefficients[entry].values.template as<T>(), {}};
+    if constexpr (Policy::kIsCompressed) c.storage = {compressed[entry]};
     return c;
   }
 };
@@ -133,22 +120,14 @@ template <class Rule, class Policy>
 struct Apply : StepKernel<Rule, Policy> {
   template <class At, class Constants>
   OPTIMCORE_DEVICE_INLINE void operator()(const At& at, const Constants& c) const {
-    const auto kept = c.keeping.on(at);
-    auto moments = load_moments<Rule>(kept);
+    const auto stored = c.storage.on(at);
+    auto moments = load_moments<Rule>(stored);
     const auto g = load(at, kGrad);
-    auto p = kept.weight();
-    Rule::update(p, c.grad.times(g), moments, c.rule);
-    store_moments<Rule>(kept, moments);
-    move_weight(kept, p, c.average_share);
+    const auto p = stored.weight();
+    const auto step = Rule::update(p, c.grad.times(g), moments, c.rule);
+    store_moments<Rule>(stored, moments);
+    move_weight<Rule, Policy>(stored, p, step, c.average_share);
   }
-};
-
-/// It has one row of its own, and is given only entries that suit that.
-template <class Rule, DType kState>
-struct ApplyLean : Apply<Rule, Lean<kState>> {
-  using FixedDTypes = typename Lean<kState>::template DTypes<Rule>;
-  static constexpr int kWidth = Lean<kState>::kWidth;
-  static constexpr unsigned kPrefetched = 1U << kAverage;
 };
 
 }  // namespace optimcore::detail

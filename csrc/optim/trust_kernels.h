@@ -1,6 +1,7 @@
 // The two passes of a rule with a trust ratio (optim/rules/trust.h), and the decision between them.
 #pragma once
 
+#include "grad/norm_kernels.h"
 #include "optim/rules/trust.h"
 #include "optim/step_kernels.h"
 
@@ -8,9 +9,8 @@ namespace optimcore::detail {
 
 template <class Rule>
 inline constexpr bool kAdvancesFirst =
-    requires(Moments<float> state, typename Rule::template Coefficients<float> c) {
-      Rule::advance(0.0F, state, c);
-    };
+    requires(std::array<float, kMomentCount<Rule>> state,
+             typename Rule::template Coefficients<float> c) { Rule::advance(0.0F, state, c); };
 
 /// Moves the moments, if the rule does that first, and measures the weight and the direction.
 /// Given a tile of on-chip memory, it leaves the direction there. Compressed moments are not stored
@@ -26,14 +26,14 @@ struct Advance : StepKernel<Rule, Policy> {
   template <class At, class Constants, class Accumulators, class... Tile>
   OPTIMCORE_DEVICE_INLINE void operator()(const At& at, const Constants& c, Accumulators& sums,
                                           Tile... tile) const {
-    constexpr int kMoments = kAdvancesFirst<Rule> ? Rule::kMoments : 0;
-    const auto kept = c.keeping.on(at);
-    auto moments = load_moments<Rule, kMoments>(kept);
+    constexpr int kMoments = kAdvancesFirst<Rule> ? kMomentCount<Rule> : 0;
+    const auto stored = c.storage.on(at);
+    auto moments = load_moments<Rule, kMoments>(stored);
     const auto raw = load(at, kGrad);
-    const auto p = kept.weight();
+    const auto p = stored.weight();
     const auto g = c.grad.times(raw);
     if constexpr (kAdvancesFirst<Rule>) Rule::advance(g, moments, c.rule);
-    if constexpr (Policy::kIsPlain) store_moments<Rule, kMoments>(kept, moments);
+    if constexpr (!Policy::kIsCompressed) store_moments<Rule, kMoments>(stored, moments);
     const auto u = at.without_padding(Rule::direction(p, g, moments, c.rule));
     (at.keep(tile, u), ...);
     sums[0].add(p);
@@ -44,13 +44,13 @@ struct Advance : StepKernel<Rule, Policy> {
 /// Turns an entry's two sums into its ratio.
 template <class Rule>
 struct TrustRatio : Decision {
-  const Member* members;
+  const ParameterMetadata* params;
   const typename Rule::Options* groups;
   const double* squares;
   double* ratios;
 
   OPTIMCORE_DEVICE_INLINE void operator()(double /*total*/, std::uint32_t entry) const {
-    const auto& options = groups[members[entry].group];
+    const auto& options = groups[params[entry].group];
     ratios[entry] = ratio(options, read(options.lr), squares + 2 * std::size_t{entry});
   }
   static OPTIMCORE_DEVICE_INLINE double ratio(const typename Rule::Options& options, double lr,
@@ -59,11 +59,11 @@ struct TrustRatio : Decision {
   }
 };
 
-/// Moves the weight. It works the direction out again, to the same bits, unless it is `kKept`.
-template <class Rule, class Policy, bool kKept = false>
+/// Moves the weight. It works the direction out again, to the same bits, unless it is `kOnChip`.
+template <class Rule, class Policy, bool kOnChip = false>
 struct Finish : StepKernel<Rule, Policy> {
   using Base = StepKernel<Rule, Policy>;
-  static constexpr int kDepth = kKept ? (kAdvancesFirst<Rule> ? 3 : 2) : 1;
+  static constexpr int kDepth = kOnChip ? (kAdvancesFirst<Rule> ? 3 : 2) : 1;
 
   PerEntry ratios;
 
@@ -77,23 +77,23 @@ struct Finish : StepKernel<Rule, Policy> {
 
   template <class At, class Constants, class... Tile>
   OPTIMCORE_DEVICE_INLINE void operator()(const At& at, const Constants& c, Tile... tile) const {
-    constexpr bool kAdvanced = kAdvancesFirst<Rule> && Policy::kIsPlain;
-    constexpr int kLoaded = kAdvanced && kKept ? 0 : Rule::kMoments;
-    const auto kept = c.keeping.on(at);
-    auto moments = load_moments<Rule, kLoaded>(kept);
+    constexpr bool kAdvanced = kAdvancesFirst<Rule> && !Policy::kIsCompressed;
+    constexpr int kLoaded = kAdvanced && kOnChip ? 0 : kMomentCount<Rule>;
+    const auto stored = c.storage.on(at);
+    auto moments = load_moments<Rule, kLoaded>(stored);
     typename At::V u(0);
-    if constexpr (!kAdvanced && !kKept) u = load(at, kGrad);
-    auto p = kept.weight();
-    if constexpr (kKept) {
+    if constexpr (!kAdvanced && !kOnChip) u = load(at, kGrad);
+    const auto p = stored.weight();
+    if constexpr (kOnChip) {
       u = at.recall(tile...);
     } else {
       const auto g = c.grad.times(u);
       if constexpr (kAdvancesFirst<Rule> && !kAdvanced) Rule::advance(g, moments, c.rule);
       u = Rule::direction(p, g, moments, c.rule);
     }
-    Rule::finish(p, u, moments, c.rule, c.ratio);
-    if constexpr (!kAdvanced) store_moments<Rule>(kept, moments);
-    move_weight(kept, p, c.average_share);
+    const auto step = Rule::finish(p, u, moments, c.rule, c.ratio);
+    if constexpr (!kAdvanced) store_moments<Rule>(stored, moments);
+    move_weight<Rule, Policy>(stored, p, step, c.average_share);
   }
 };
 
@@ -103,7 +103,7 @@ struct TrustStep {
   Advance<Rule, Policy> advance;
   TrustRatio<Rule> trust_ratio;
   Finish<Rule, Policy> finish;
-  Pass<kStepOperands> pass;
+  Pass<kStepOperands<Rule>> pass;
   Sums sums;
 };
 

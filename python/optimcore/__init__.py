@@ -1,6 +1,6 @@
 """Everything between `backward()` and the next forward pass, at the speed of memory."""
 
-from . import _core
+from . import _core, _optimizers
 from ._accumulator import GradAccumulator
 from ._batches import (
     batch_mean,
@@ -21,22 +21,14 @@ from ._clipping import (
 from ._group import Group
 from ._group_norm import group_norm, group_norm_backward
 from ._norms import global_norm, tensor_norms, unitwise_norm
-from ._optimizers import LAMB, LARS, SGD, Adagrad, Adam, AdamW, Lion, RMSprop
+from ._optimizers import *  # noqa: F403
 from ._runtime import cuda_available, get_num_threads, set_num_threads
 
 __version__: str = _core.version
 
 __all__ = [
-    "LAMB",
-    "LARS",
-    "SGD",
-    "Adagrad",
-    "Adam",
-    "AdamW",
     "GradAccumulator",
     "Group",
-    "Lion",
-    "RMSprop",
     "__version__",
     "adaptive_grad_clip",
     "adaptive_grad_clip_",
@@ -59,6 +51,7 @@ __all__ = [
     "tensor_norms",
     "unitwise_norm",
 ]
+__all__ += _optimizers.__all__
 
 # Pickles and documentation then name these by their public path, which never changes.
 for _name in __all__:

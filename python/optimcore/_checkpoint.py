@@ -1,78 +1,114 @@
-"""The checkpoint format, which docs/checkpoints.md describes."""
+"""The plain optimizers' checkpoint format, which docs/checkpoints.md describes."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _core
+from ._interrupts import deferred_interrupts
+from ._saved_state import (
+    BFloat16Bits,
+    Blocks,
+    Source,
+    Tolerance,
+    blocks_of,
+    check_array,
+    dtype_name,
+    find_sources,
+    read_count,
+)
+from ._slots import Shape, Slot, as_slots, dense_strides
 from ._types import Array
 
 FORMAT_VERSION = 1
 _HEADER = ("format_version", "rule")
+_EXACT = Tolerance(may_lack=lambda _: False, casts=False, converts=False)
+_CONVERTING = Tolerance(may_lack=lambda slot: slot.optional, casts=True, converts=True)
 
 
-def save(engine: _core.Engine, rule: str) -> dict[str, NDArray[Any]]:
-    names = engine.state_names()
-    name, count = Counter(names).most_common(1)[0]
+class _Parameter(NamedTuple):
+    position: int
+    path: str
+    slots: list[Slot]
+
+    @property
+    def blocks(self) -> Blocks:
+        moment = next((slot for slot in self.slots if slot.role == "moment"), self.slots[0])
+        return blocks_of(moment.shape, moment.strides)
+
+    @property
+    def names(self) -> list[str]:
+        """Of its entries in a checkpoint, without the path."""
+        has_blocks = any(slot.role == "scales" for slot in self.slots)
+        return [slot.name for slot in self.slots] + ["block_axes"] * has_blocks
+
+
+def _parameters(engine: _core.PlainOptimizer) -> list[_Parameter]:
+    described = map(engine.slots, range(engine.size()))
+    return [_Parameter(i, path, as_slots(slots)) for i, (path, slots) in enumerate(described)]
+
+
+def _empty(shape: Shape, strides: Shape, dtype: str) -> NDArray[Any]:
+    stored = np.dtype("int16" if dtype == "bfloat16" else dtype)
+    if len(shape) <= 1 or 0 in shape:
+        return np.empty(shape, stored)
+    return np.ndarray(shape, stored, strides=[stride * stored.itemsize for stride in strides])
+
+
+def save(engine: _core.PlainOptimizer, rule: str) -> dict[str, NDArray[Any]]:
+    params = _parameters(engine)
+    path, count = Counter(param.path for param in params).most_common(1)[0]
     if count > 1:
-        raise ValueError(f"{rule}: two dict keys in params print alike, so both would be {name}")
-    copies = engine.blank_copies()
-    engine.transfer(copies, True)
-    return {
+        raise ValueError(f"{rule}: two dict keys in params print alike, so both would be {path}")
+    state: dict[str, NDArray[Any]] = {
         "format_version": np.array(FORMAT_VERSION, np.int64),
         # As bytes, because safetensors keeps no strings.
         "rule": np.frombuffer(rule.encode(), np.uint8).copy(),
-        **{name: np.asarray(copy, order="C") for name, copy in zip(names, copies, strict=True)},
-        **_block_orders(names, copies),
+        "step_count": np.empty((), np.int64),
     }
+    copies: list[tuple[int | None, int, NDArray[Any]]] = [(None, 0, state["step_count"])]
+    for param in params:
+        for k, slot in enumerate(param.slots):
+            copy = state[f"{param.path}.{slot.name}"] = _empty(slot.shape, slot.strides, slot.dtype)
+            copies.append((param.position, k, copy))
+    engine.transfer(copies, True)
+    for param in params:
+        if "block_axes" in param.names:
+            state[f"{param.path}.block_axes"] = np.array(param.blocks.axes, np.int64)
+    return {name: np.asarray(array, order="C") for name, array in state.items()}
 
 
-def axis_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
-    """The axes longer than 1, from the outermost in. int8 state is in blocks along them."""
-    long = [axis for axis, length in enumerate(shape) if length > 1 and 0 not in shape]
-    return sorted(long, key=lambda axis: -abs(strides[axis]))
-
-
-def _block_orders(names: list[str], copies: list[NDArray[Any]]) -> dict[str, NDArray[Any]]:
-    return {
-        f"{name.rpartition('.')[0]}.block_axes": np.array(
-            axis_order(copy.shape, copy.strides), np.int64
-        )
-        for name, copy in zip(names, copies, strict=True)
-        if copy.dtype == np.int8
-    }
-
-
-def load(engine: _core.Engine, rule: str, state: Mapping[str, Array]) -> None:
+def load(
+    engine: _core.PlainOptimizer, rule: str, state: Mapping[str, Array], convert: bool = False
+) -> None:
+    """Reads `state` twice, to check it and to copy it, so that a lazy file is never held whole."""
     where = f"{rule}.load_state_dict"
     if not isinstance(state, Mapping):
         raise TypeError(f"{where}: the state must be a mapping, got {type(state).__name__}")
     _check_header(where, rule, state)
-    names = engine.state_names()
-    copies = engine.blank_copies()
-    orders = _block_orders(names, copies)
-    _refuse_names(where, "lacks", [name for name in (*names, *orders) if name not in state])
-    expected = {*names, *orders, *_HEADER}
-    _refuse_names(where, "has the unexpected", [name for name in state if name not in expected])
+    params = _parameters(engine)
+    _check_names(where, params, dict.fromkeys(state), convert)
+    steps = _count(f"{where}: step_count", _on_host(where, "step_count", state["step_count"]))
 
-    for name, order in orders.items():
-        if not np.array_equal(saved := _on_host(where, name, state[name]), order):
-            raise ValueError(
-                f"{where}: {name} must be {order}, got {saved}: int8 state needs its own layout"
-            )
-    for name, copy in zip(names, copies, strict=True):
-        value = _on_host(where, name, state[name])
-        if value.shape != copy.shape:
-            raise ValueError(f"{where}: {name} must have shape {copy.shape}, got {value.shape}")
-        if value.dtype.newbyteorder("=") != copy.dtype:
-            raise TypeError(f"{where}: {name} must be {copy.dtype}, got {value.dtype}")
-        if copy.dtype == np.int64 and not 0 <= value < 2**62:
-            raise ValueError(f"{where}: {name} must be a count of steps, got {value}")
-        copy[...] = value
-    engine.transfer(copies, False)
+    def sources_of(param: _Parameter) -> dict[str, Source]:
+        saved, name = _entries(where, param, state), f"{where}: {param.path}"
+        tolerance = _CONVERTING if convert else _EXACT
+        sources = find_sources(name, param.slots, param.blocks, saved, tolerance)
+        if "step" in sources:
+            sources["step"] = Source(_count(f"{name}.step", sources["step"].values))
+        return sources
+
+    for param in params:
+        sources_of(param)
+    with deferred_interrupts():
+        if convert:
+            engine.reset()  # For the slots that the checkpoint lacks.
+        engine.transfer([(None, 0, steps)], False)
+        for param in params:
+            engine.transfer(list(_copies(param, sources_of(param))), False)
 
 
 def _check_header(where: str, rule: str, state: Mapping[str, Array]) -> None:
@@ -87,10 +123,44 @@ def _check_header(where: str, rule: str, state: Mapping[str, Array]) -> None:
         raise ValueError(f"{where}: the rule must be {rule!r}, got {saved_rule!r}")
 
 
-def _refuse_names(where: str, problem: str, names: Collection[object]) -> None:
+def _check_names(
+    where: str, params: list[_Parameter], present: Collection[str], convert: bool
+) -> None:
+    """With `convert`, a parameter may have other entries than its slots need."""
+    needed = ["step_count"]
+    for param in params:
+        needed += [f"{param.path}.{name}" for name in param.names[: 1 if convert else None]]
+    known = {*needed, *_HEADER}
+    others = [name for name in present if name not in known]
+    if convert:
+        others = [name for name in others if f"{str(name).rpartition('.')[0]}.step" not in known]
+    advice = "" if convert else ". If it was saved with other options, pass convert=True"
+    _refuse_names(where, "lacks", [name for name in needed if name not in present], advice)
+    _refuse_names(where, "has the unexpected", others, advice)
+
+
+def _refuse_names(where: str, problem: str, names: Collection[object], advice: str = "") -> None:
     if names:
         others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-        raise ValueError(f"{where}: the state {problem} entry {next(iter(names))}{others}")
+        raise ValueError(f"{where}: the state {problem} entry {next(iter(names))}{others}{advice}")
+
+
+def _count(name: str, value: NDArray[Any]) -> NDArray[Any]:
+    check_array(name, value, (), "int64")
+    return np.array(read_count(name, value), np.int64)
+
+
+def _entries(where: str, param: _Parameter, state: Mapping[str, Array]) -> dict[str, NDArray[Any]]:
+    """Those that could serve the parameter's slots, without its path."""
+    moments = [slot for slot in param.slots if slot.role == "moment"]
+    entries = {}
+    for name in {*param.names, *(slot.scales for slot in moments), "block_axes"}:
+        if (key := f"{param.path}.{name}") in state:
+            entries[name] = _on_host(where, key, state[key])
+    for slot in moments:
+        if slot.name in entries and dtype_name(entries[slot.name]) == "int16":
+            entries[slot.name] = entries[slot.name].astype(np.int16, copy=False).view(BFloat16Bits)
+    return entries
 
 
 def _on_host(where: str, name: str, value: Array) -> NDArray[Any]:
@@ -103,3 +173,45 @@ def _on_host(where: str, name: str, value: Array) -> NDArray[Any]:
         raise TypeError(
             f"{where}: {name} must be an array that numpy can read, got {type(value).__name__}"
         ) from error
+
+
+def _copies(
+    param: _Parameter, sources: dict[str, Source]
+) -> Iterator[tuple[int | None, int, NDArray[Any]]]:
+    """What `transfer` takes: for each slot with a source, an array in the slot's own layout."""
+    arrays = {}
+    for k, slot in enumerate(param.slots):
+        if source := sources.get(slot.name):
+            same = dtype_name(source.values) == slot.dtype and source.blocks in (None, param.blocks)
+            arrays[slot.name], arrays[slot.scales] = (
+                (source.values, source.scales) if same else _recoded(source, slot, param.blocks)
+            )
+        if arrays.get(slot.name) is not None:
+            yield param.position, k, _laid_out(arrays[slot.name], slot.strides)
+
+
+def _laid_out(array: NDArray[Any], strides: Shape) -> NDArray[Any]:
+    """In native byte order, and with these strides. It is copied only if need be."""
+    if array.dtype.isnative and array.strides == tuple(s * array.itemsize for s in strides):
+        return array
+    copy = _empty(array.shape, strides, array.dtype.name)
+    copy[...] = array
+    return copy
+
+
+def _recoded(source: Source, slot: Slot, blocks: Blocks) -> tuple[Array, Array | None]:
+    """The values in the slot's encoding, and their scales if that is int8."""
+    values = source.values
+    if source.blocks is not None or dtype_name(values) == "bfloat16":
+        scales = None
+        if source.blocks is not None:
+            values = _laid_out(values, dense_strides(slot.shape, source.blocks.axes))
+            scales = np.array(source.scales, np.int16)
+        encoded, values = values, _empty(slot.shape, slot.strides, "float32")
+        _core.recode(encoded, scales, values, None, slot.square)
+    if slot.dtype not in ("bfloat16", "int8"):
+        return values.astype(slot.dtype, copy=False), None
+    target = _empty(slot.shape, slot.strides, slot.dtype)
+    scales = np.empty(blocks.scales_shape, np.int16) if slot.dtype == "int8" else None
+    _core.recode(values.astype(np.float32, copy=False), None, target, scales, slot.square)
+    return target, scales

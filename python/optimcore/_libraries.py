@@ -23,6 +23,10 @@ _DLPACK_VERSION = (1, 3)
 _DLPACK_CUDA_DEVICES = (2, 13)
 _DLPACK_LEGACY_STREAM = 1
 _DLPACK_NO_ORDERING = -1
+_MLX_CAUTION = (
+    "optimcore writes to MLX arrays in place, but MLX shares their memory with copies, such as "
+    "those of copy.deepcopy, which then change too. Take copies through numpy"
+)
 
 Dims = tuple[int, ...]
 Allocator = Callable[[Dims, Dims], Array]
@@ -60,6 +64,19 @@ class Torch:
 
     def stream(self, device: int) -> int:
         return int(self._torch.cuda.current_stream(device).cuda_stream)
+
+    def place_of_shard(self, tensor: Array) -> tuple[Dims, list[int]]:
+        """A DTensor's whole shape, and the index in that of this rank's first element."""
+        mesh, lengths, offset = tensor.device_mesh, list(tensor.shape), [0] * tensor.ndim
+        coordinate = mesh.get_coordinate() or [0] * mesh.ndim
+        # FSDP2's strided shards divide the parts that tensor parallelism has made.
+        splits = sorted(_splits(tensor).items(), key=lambda item: hasattr(item[1], "split_factor"))
+        for axis, placement in splits:
+            part = -(-lengths[placement.dim] // mesh.size(axis))
+            start = min(part * coordinate[axis], lengths[placement.dim])
+            offset[placement.dim] += start
+            lengths[placement.dim] = min(part, lengths[placement.dim] - start)
+        return tuple(tensor.shape), offset
 
 
 class CuPy:
@@ -131,6 +148,8 @@ class Kind:
     unwrap: Callable[[Any], tuple[Array, bool]] | None = None
     refusal: str = ""
     immutable: str = ""
+    #: A warning for any call that writes to it.
+    caution: str = ""
     #: DLPack's table of C functions, which is much faster than a capsule.
     exchange: object = None
 
@@ -140,12 +159,19 @@ def library_of(make: Callable[..., object], *args: str) -> object:
     return make(*args)
 
 
-def _local_shard(tensor: Array) -> tuple[Array, bool]:
-    mesh = tensor.device_mesh
-    spread = [p for axis, p in enumerate(tensor.placements) if mesh.size(axis) > 1]
-    if any(placement.is_partial() for placement in spread):
+def _splits(tensor: Array) -> dict[int, Any]:
+    """A DTensor's placement on each mesh axis along which the ranks hold different parts."""
+    shape = tensor.device_mesh.shape
+    splits = {
+        i: p for i, p in enumerate(tensor.placements) if shape[i] > 1 and not p.is_replicate()
+    }
+    if any(placement.is_partial() for placement in splits.values()):
         raise TypeError("it is a partial DTensor; redistribute it first")
-    return tensor._local_tensor, not all(placement.is_replicate() for placement in spread)
+    return splits
+
+
+def _local_shard(tensor: Array) -> tuple[Array, bool]:
+    return tensor._local_tensor, bool(_splits(tensor))
 
 
 def _classify_torch(cls: Any, torch: Any) -> Kind:
@@ -180,4 +206,5 @@ def classify(cls: type) -> Kind | None:
     # These export no read-only flag, but share and cache their buffers as constants.
     owner = {"jax": "jax", "jaxlib": "jax", "tensorflow": "TensorFlow"}.get(package)
     immutable = f"{owner} arrays are immutable" if owner else ""
-    return Kind(library_of(Foreign, package), immutable=immutable)
+    caution = _MLX_CAUTION if package == "mlx" else ""
+    return Kind(library_of(Foreign, package), immutable=immutable, caution=caution)

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from . import _checkpoint, _core
 from ._group import Group, as_tree, assign
-from ._grouping import Grouping
+from ._grouping import Grouping, grouping_of
+from ._interrupts import deferred_interrupts
 from ._options import DEFAULTS, SHARED, gather, spell_out
 from ._types import Array, Number, Tree
 
@@ -40,8 +41,6 @@ class Optimizer:
     )
 
     _rule: ClassVar[str]
-    #: Options that decide what the state means, and so cannot change.
-    _fixed: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
         spell_out(cls, DEFAULTS)
@@ -55,29 +54,36 @@ class Optimizer:
 
     def _prepare(self, values: dict[str, Any], can_grow: bool) -> None:
         self._lock = threading.RLock()
-        self._engine = _core.Engine(self._rule)
+        self._engine = _core.PlainOptimizer(self._rule)
         self._shared = {name: values[name] for name in SHARED}
         self._defaults = {name: value for name, value in values.items() if name not in SHARED}
         self._can_grow = can_grow
         self._grouping = Grouping([], [])
         # Each group's hyperparameters when its state was made.
         self._born: list[dict[str, Any]] = []
+        # For each group, the values of its lineage.
+        self._overrides: list[list[dict[str, Any]]] = []
         self._check_shared()
 
     def _adopt(self, params: Tree) -> None:
         tree = _core.Tree(params, f"{self._rule}: params", Group)
-        grouping = self._grouping.extended(tree)
-        new = grouping.lineages[len(self._born) :]
-        self._attach(tree, grouping, self._born + [self._resolve(lineage) for lineage in new])
+        grouping = grouping_of(tree)
+        self._attach(tree, grouping, [self._resolve(lineage) for lineage in grouping.lineages])
 
     def _attach(self, tree: _core.Tree, grouping: Grouping, born: list[dict[str, Any]]) -> None:
-        membership = grouping.membership[len(self._grouping.membership) :]
+        """Takes on the first tree, or a list of more groups, which the core appends to that."""
+        first = len(self._born)
+        membership = [first + group for group in grouping.membership]
         self._engine.extend(tree, membership, born)
-        for position in range(len(self._born), len(born)):
-            for group in grouping.lineages[position]:
+        if first == 0:
+            self._tree = tree
+        for position, lineage in enumerate(grouping.lineages, first):
+            for group in lineage:
                 group._owners.setdefault(self, []).append(position)
-        self._tree, self._grouping, self._born = tree, grouping, born
-        self._overrides = [[group._values for group in line] for line in grouping.lineages]
+            self._overrides.append([group._values for group in lineage])
+        self._grouping.lineages.extend(grouping.lineages)
+        self._grouping.membership.extend(membership)
+        self._born.extend(born)
 
     def step(
         self, grads: Tree, *, grad_scale: Number | None = None, grad_norm: Number | None = None
@@ -111,8 +117,8 @@ class Optimizer:
             raise TypeError(f"{self._rule}.add_group takes a Group, got {type(group).__name__}")
         if not self._can_grow:
             raise TypeError(f"{self._rule}.add_group needs an optimizer whose params is a list")
-        with self._lock:
-            self._adopt([*self._tree.unwrapped(), group])
+        with self._lock, deferred_interrupts():
+            self._adopt([group])
 
     @property
     def step_count(self) -> Array:
@@ -139,10 +145,16 @@ class Optimizer:
         with self._lock:
             return _checkpoint.save(self._engine, self._rule)
 
-    def load_state_dict(self, d: Mapping[str, Array]) -> None:
-        """Copy in what `state_dict` gave. If any of it does not fit, nothing changes."""
+    def load_state_dict(self, d: Mapping[str, Array], convert: bool = False) -> None:
+        """Copy in what `state_dict` gave. If any of it does not fit, nothing changes.
+
+        Args:
+            d: The state.
+            convert: Accept state that was saved with another `state_dtype`, `weight_update`,
+                layout or other options, and re-encode its moments. What it lacks starts afresh.
+        """
         with self._lock:
-            _checkpoint.load(self._engine, self._rule, d)
+            _checkpoint.load(self._engine, self._rule, d, convert)
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_"):
@@ -176,11 +188,7 @@ class Optimizer:
 
     def _check_groups(self, positions: Iterable[int]) -> None:
         for position in positions:
-            now = self._resolved(position)
-            for name in (*self._fixed, "weight_update", "state_dtype"):
-                if now[name] != self._born[position].get(name, DEFAULTS.get(name)):
-                    raise ValueError(f"{self._rule}: {name} cannot change: it needs other state")
-            self._engine.check_group(now, position)
+            self._engine.check_group(self._resolved(position), position)
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
@@ -188,9 +196,9 @@ class Optimizer:
                 "params": self._tree.unwrapped(),
                 "can_grow": self._can_grow,
                 "values": self._defaults | self._shared,
-                "lineages": self._grouping.lineages,
-                "membership": self._grouping.membership,
-                "born": self._born,
+                "lineages": list(self._grouping.lineages),
+                "membership": list(self._grouping.membership),
+                "born": list(self._born),
                 "state": self.state_dict(),
                 "attributes": getattr(self, "__dict__", {}),
             }

@@ -6,6 +6,8 @@ from ._optimizer import Optimizer
 from ._options import Options
 from ._types import Number, Tree
 
+__all__ = ["LAMB", "LARS", "SGD", "Adagrad", "Adam", "AdamW", "Lion", "RMSprop"]
+
 
 class Adam(Optimizer):
     """Adam, as `torch.optim.Adam` computes it.
@@ -27,7 +29,7 @@ class Adam(Optimizer):
         maximize: Ascend.
         weight_update: For 16-bit weights: "master" follows the float32 trajectory, and
             "stochastic" and "nearest" store nothing extra and round that way.
-        state_dtype: "bfloat16" or "int8" for narrow moments, rounded without bias.
+        state_dtype: "bfloat16" or "int8" for compressed moments, rounded without bias.
         seed: For the noise of stochastic rounding.
         ema_decay: Also keep a running average of the weights, as `ema`.
 
@@ -40,7 +42,6 @@ class Adam(Optimizer):
 
     __slots__ = ()
     _rule = "Adam"
-    _fixed = ("amsgrad",)
 
     def __init__(
         self,
@@ -71,7 +72,6 @@ class AdamW(Optimizer):
 
     __slots__ = ()
     _rule = "AdamW"
-    _fixed = ("amsgrad",)
 
     def __init__(
         self,
@@ -146,7 +146,6 @@ class LAMB(Optimizer):
 
     __slots__ = ()
     _rule = "LAMB"
-    _fixed = ("use_adam",)
 
     def __init__(
         self,
@@ -190,7 +189,6 @@ class LARS(Optimizer):
 
     __slots__ = ()
     _rule = "LARS"
-    _fixed = ("variant",)
 
     def __init__(
         self,
@@ -248,8 +246,8 @@ class RMSprop(Optimizer):
 
     Args:
         alpha: The decay rate of the averages.
-        centered: Divide by the gradient's deviation, with its variance kept at 0 or above. It is
-            refused with int8 state.
+        centered: Divide by the gradient's deviation, with its variance kept at 0 or above. The
+            two averages then stay float32 under bfloat16 state, and int8 state is refused.
 
     The other arguments are those of `SGD`.
 
@@ -262,7 +260,6 @@ class RMSprop(Optimizer):
 
     __slots__ = ()
     _rule = "RMSprop"
-    _fixed = ("centered",)
 
     def __init__(
         self,

@@ -212,7 +212,7 @@ def apply_to(grads, **options):
         (lambda traced: oj.adam(0.1, b1=traced), TypeError, "b1 must be a plain number"),
         (lambda _: oj.clip(-1), ValueError, "max_delta must be at least 0"),
         (lambda _: oj.unitwise_norm(jnp.ones(3), 1), ValueError, "has no axis 1"),
-        (lambda _: oj.per_example_global_norm_clip(draw(0), 1), ValueError, "one batch size"),
+        (lambda _: oj.per_example_global_norm_clip(draw(0), 1), ValueError, "must have 8 examples"),
         (lambda _: oj.group_norm(jnp.ones((1, 5)), 2), ValueError, "divide the 5 channels"),
     ],
 )

@@ -8,6 +8,7 @@ import safetensors.numpy
 import safetensors.torch
 
 import optimcore as oc
+import released
 from libraries import BF16, DTYPES, F16, F32, F64, NUMPY, assert_same_bits, host, random_arrays
 from reference import STATEFUL, config_id
 
@@ -125,7 +126,7 @@ def fixture_run(rule, options):
     return opt
 
 
-SAVED = [(rule, rule, options) for rule, options in STATEFUL] + [
+SAVED = [(rule, rule, options) for rule, options in STATEFUL if rule in released.RUNS] + [
     (dtype, "AdamW", {"state_dtype": dtype, "weight_update": "stochastic", "ema_decay": 0.9})
     for dtype in ("bfloat16", "int8")
 ]

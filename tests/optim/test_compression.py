@@ -1,10 +1,11 @@
-"""Stochastic rounding, narrow state and the weight average."""
+"""Stochastic rounding, compressed state and the weight average."""
 
 import copy
 import tracemalloc
 
 import numpy as np
 import pytest
+from compressed_state import check_steps, moments_of
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,81 +17,16 @@ from libraries import (
     F16,
     F32,
     F64,
-    assert_close,
     assert_same_bits,
     host,
     random_arrays,
     wide,
 )
-from reference import RULES, STATEFUL, config_id
+from reference import STATEFUL, config_id
 
 pytestmark = pytest.mark.every_isa
-narrow_states = pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])
+compressed_states = pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])
 halves = pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
-
-MOMENTS = {
-    "Adam": ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"],
-    "RMSprop": ["square_avg", "momentum_buffer", "grad_avg"],
-    "SGD": ["momentum_buffer"],
-    "Adagrad": ["sum"],
-}
-MOMENTS |= {
-    "AdamW": MOMENTS["Adam"],
-    "LAMB": MOMENTS["Adam"],
-    "Lion": MOMENTS["Adam"],
-    "LARS": MOMENTS["SGD"],
-}
-
-
-def is_square(name):
-    return "sq" in name or name == "sum"
-
-
-def moments_of(saved, rule, path="params"):
-    """Decodes each moment as the documentation says to. Also gives each element's block's top."""
-    found, tops = {}, {}
-    for k, name in enumerate(MOMENTS[rule]):
-        stored = saved.get(f"{path}.{name}")
-        if stored is None:
-            continue
-        tops[name] = 0
-        if stored.dtype != np.int8:
-            found[name] = (stored.view(BF16) if stored.dtype == np.int16 else stored).astype(F64)
-            continue
-        order = saved[f"{path}.block_axes"].tolist()
-        order += [axis for axis in range(stored.ndim) if axis not in order]
-        place = (
-            np.arange(stored.size)
-            .reshape(stored.transpose(order).shape)
-            .transpose(np.argsort(order))
-        )
-        top = saved[f"{path}.scales{k}"].astype(np.int32)[place // 32]
-        most = 255 if is_square(name) else 127
-        code = stored.view(np.uint8).astype(np.int32) & most
-        bits = np.where(code > 0, (code + np.maximum(top - most, 0)) << 20, 0).astype(np.int32)
-        found[name] = bits.view(F32).astype(F64) * np.where(is_square(name) | (stored >= 0), 1, -1)
-        tops[name] = np.asarray(top << 20, np.int32).view(F32).astype(F64)
-    return found, tops
-
-
-def check_steps(rule, options, storage, p, draw_grad):
-    """Each step must be the float64 one from the stored values, but for one rounding of each."""
-    if storage["state_dtype"] == "int8":
-        options = {k: v for k, v in options.items() if k != "centered"}
-    opt = getattr(oc, rule)(p, **options, **storage)
-    spacing = {F16: 2**-10, BF16: 2**-7}.get(host(p).dtype, 1e-5)
-    coarse = {"int8": 2**-3, "bfloat16": 2**-7, None: 1e-5}[storage["state_dtype"]]
-    for t in (1, 2, 3):
-        state, _ = moments_of(opt.state_dict(), rule)
-        grad = draw_grad(t)
-        expected = RULES[rule](wide(p), wide(grad), state, t, **options)
-        opt.step(grad)
-        assert_close(p, expected, spacing, floor=1e-6)
-        stored, tops = moments_of(opt.state_dict(), rule)
-        for name, value in stored.items():
-            slack = tops[name] * (2.0**-31 if is_square(name) else 2.0**-15)
-            slack += 1e-6 * np.max(np.abs(state[name]), initial=0)
-            assert np.all(np.abs(value - state[name]) <= coarse * np.abs(state[name]) + slack), name
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -106,7 +42,7 @@ def test_every_rule_is_one_rounding_from_float64(backend, rule, options, state_d
         check_steps(rule, options, storage, draw(0), draw)
 
 
-@narrow_states
+@compressed_states
 def test_every_length(backend, state_dtype):
     for size in [0, *ODD_LENGTHS]:
 
@@ -200,8 +136,8 @@ def test_int8_survives_an_outlier_a_zero_block_and_a_ragged_end(backend):
     assert not host(p)[32:64].any()
 
 
-@narrow_states
-def test_narrow_state_keeps_a_nan_and_does_not_spread_it(backend, state_dtype):
+@compressed_states
+def test_compressed_state_keeps_a_nan_and_does_not_spread_it(backend, state_dtype):
     p = backend.array([1] * 40)
     opt = oc.Adam(p, state_dtype=state_dtype)
     for first in ([np.nan, np.inf], [1, 1]):
@@ -210,7 +146,7 @@ def test_narrow_state_keeps_a_nan_and_does_not_spread_it(backend, state_dtype):
         assert np.isfinite(values).tolist() == [False] * 2 + [True] * 38
 
 
-@narrow_states
+@compressed_states
 @pytest.mark.parametrize("rule", ["AdamW", "LAMB"])
 def test_replicas_agree_across_threads_and_resumes(backend, threads, rule, state_dtype):
     def run(count, resume_at, seed=7):

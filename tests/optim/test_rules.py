@@ -1,11 +1,14 @@
 """The arithmetic of each rule."""
 
+import inspect
+
 import numpy as np
 import pytest
 import torch
 
 import optimcore as oc
-from libraries import BF16, DTYPES, F16, F32, F64, assert_close, host, random_arrays, wide
+import optimcore.torch as ot
+from libraries import BF16, DTYPES, F16, F32, F64, assert_close, host, random_arrays
 from reference import CONFIGS, STATEFUL, Twin, config_id
 
 pytestmark = pytest.mark.every_isa
@@ -25,6 +28,7 @@ def test_matches_the_float64_reference(xp, rule, options, dtype):
     twin.check()
 
 
+@pytest.mark.usefixtures("float64_by_default")
 @pytest.mark.parametrize(
     ("rule", "options"), [c for c in CONFIGS if hasattr(torch.optim, c[0])], ids=config_id
 )
@@ -115,46 +119,35 @@ def test_amsgrad_does_not_hide_a_nan(xp):
     assert np.isnan(opt.state_dict()["params.max_exp_avg_sq"]).tolist() == [True] + [False] * 19
 
 
-BASES = {
-    "Adam": {},
-    "AdamW": {},
-    "SGD": {"momentum": 0.9},
-    "LAMB": {"max_trust_ratio": None},
-    "LARS": {},
-    "Lion": {},
-    "RMSprop": {},
-    "Adagrad": {"eps": 0.01},
-}
-COMMON = {"lr": 0.3, "weight_decay": 0.5, "maximize": True, "max_grad_norm": 0.1}
-ADAM = [{"betas": (0.5, 0.999)}, {"betas": (0.9, 0.5)}, {"eps": 0.1}, {"amsgrad": True}]
-FLIPS = {
-    "Adam": ADAM,
-    "AdamW": ADAM,
-    "SGD": [{"momentum": 0.5}, {"dampening": 0.5}, {"nesterov": True}],
-    "LAMB": [*ADAM[:3], {"max_trust_ratio": 2}, {"adapt": "never"}, {"use_adam": False}],
-    "LARS": [
-        {"momentum": 0.5},
-        {"trust_coefficient": 0.1},
-        {"eps": 0.1},
-        {"nesterov": True},
-        {"adapt": "never"},
-        {"trust_clip": True},
-        {"variant": "optax"},
-    ],
-    "Lion": [{"betas": (0.0, 0.99)}, {"betas": (0.9, 0.0)}],
-    "RMSprop": [{"alpha": 0.5}, {"eps": 0.1}, {"momentum": 0.5}, {"centered": True}],
-    "Adagrad": [{"lr_decay": 0.5}, {"initial_accumulator_value": 1}, {"eps": 0.1}],
-}
+RULE_OPTIONS = [
+    (rule, name)
+    for rule, schema in oc._core.schemas.items()
+    for name in schema.defaults()
+    if name not in ("weight_update", "state_dtype", "ema_decay")
+]
 
 
-@pytest.mark.parametrize("rule", FLIPS)
-def test_every_option_changes_the_result(backend, rule):
-    def run(flip):
-        p = backend.array([10, -20, 30], F64)
-        opt = getattr(oc, rule)(p, **BASES[rule] | flip)
-        for grad in ([3, 1, -2], [0.01, 0.02, 0.01], [-0.1, -0.01, 0]):
-            opt.step(backend.array(grad, F64))
-        return wide(p)
+@pytest.mark.parametrize(("rule", "name"), RULE_OPTIONS)
+def test_every_option_of_the_schema_matters_in_some_config(rule, name):
+    def run(options):
+        p = np.array([10.0, -20, 30])
+        opt = getattr(oc, rule)(p, **options)
+        for grad in [[3, 1, -2], [0.01, 0.02, 0.01], [-0.2, -0.01, 0]] * 3:
+            opt.step(np.array(grad, F64))
+        return p
 
-    for flip in FLIPS[rule] + [{name: value} for name, value in COMMON.items()]:
-        assert np.abs(run(flip) - run({})).max() > 1e-9, flip
+    def matters(options):
+        without = {key: value for key, value in options.items() if key != name}
+        without.pop("nesterov" if name == "momentum" else name, None)
+        return np.abs(run(options) - run(without)).max() > 1e-9
+
+    assert any(matters(options) for own, options in CONFIGS if own == rule and name in options)
+
+
+@pytest.mark.parametrize("module", [oc, ot], ids=["plain", "ot"])
+@pytest.mark.parametrize("rule", oc._core.schemas)
+def test_signatures_have_the_defaults_of_the_schema(module, rule):
+    arguments = inspect.signature(getattr(module, rule)).parameters
+    for name, default in oc._core.schemas[rule].defaults().items():
+        wanted = tuple(default) if isinstance(default, list) else default
+        assert arguments[name].default == (None if name == "state_dtype" else wanted), name

@@ -6,7 +6,9 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-SHARED_RULES = ["Adam", "AdamW", "SGD", "RMSprop", "Adagrad"]
+import optimcore as oc
+
+SHARED_RULES = [rule for rule in oc._core.schemas if hasattr(torch.optim, rule)]
 
 
 def network(device="cpu", dtype=torch.float64):

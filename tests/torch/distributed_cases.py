@@ -14,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.testing import assert_close
 
+import optimcore as oc
 import optimcore.torch as ot
 
 DEVICE, FOLDER, RANK, RANKS = sys.argv[2], Path(sys.argv[3]), int(sys.argv[4]), int(sys.argv[5])
@@ -99,8 +100,53 @@ def check_norms_and_skips():
     assert torch.cat(whole(params)).tolist() == [-0.5, -1, -5]
 
 
+def check_rounding_noise():
+    """Shards of equal values round as the whole tensor does, and not alike."""
+    options = {"lr": 1e-3, "weight_update": "stochastic", "state_dtype": "bfloat16"}
+    for placement in (Shard(0), Shard(1), Replicate()):
+        plain = torch.ones(7, 48, dtype=torch.bfloat16, device=DEVICE)
+        plain.grad = torch.ones_like(plain)
+        params = [distribute_tensor(plain.clone(), MESH, [placement]) for _ in range(2)]
+        params[0].grad = distribute_tensor(plain.grad, MESH, [placement])
+        opts = [ot.Adam([plain], **options), ot.Adam(params[:1], **options)]
+        direct = oc.Adam(params[1], **options)
+        for _ in range(5):
+            opts[0].step(), opts[1].step(), direct.step(params[0].grad)
+        assert len(plain.unique()) > 1
+        assert_close(whole(params), [plain] * 2, rtol=0, atol=0)
+        assert opts[1]._engine.statistics()["plans"] == 1
+
+
+def check_conversion():
+    """From sharded and from whole state, through int8 and back."""
+    plain = network(torch.float32)
+    alone = ot.AdamW(plain.parameters(), state_dtype="int8")
+    train(plain, alone, range(2), split=False)
+    model = sharded(torch.float32)
+    saved, decoded = alone.state_dict(), ot.AdamW(plain.parameters())
+    decoded.load_state_dict(saved, convert=True)
+    expected = [state["exp_avg_sq"] for state in decoded.state.values()]
+    for state_dtype in ("int8", "bfloat16", "int8", None):
+        opt = ot.AdamW(model.parameters(), state_dtype=state_dtype)
+        opt.load_state_dict(saved, convert=True)
+        saved = opt.state_dict()
+    assert_close(whole(state["exp_avg_sq"] for state in opt.state.values()), expected)
+
+
+def check_grad_scaler():
+    param = with_grad([2.0, 2.0], Shard(0))
+    opt = ot.SGD([param], lr=1)
+    for found in (0.0, float(RANK == 0), 0.0):
+        opt.grad_scale, opt.found_inf = torch.tensor([2, found], device=DEVICE)
+        opt.step()
+    assert param.full_tensor().tolist() == [-1, -1]
+
+
 def first_launch():
     check_norms_and_skips()
+    check_rounding_noise()
+    check_conversion()
+    check_grad_scaler()
     for rule in (ot.AdamW, ot.LARS, ot.LAMB):
         for model in (nn.parallel.DistributedDataParallel(network()), sharded()):
             opt = rule(model.parameters(), **OPTIONS)

@@ -117,3 +117,34 @@ def test_memory_that_is_swapped_only_between_steps(device, call):
     p.data = own
     opt.step([g, *[[]] * (len(opt.groups) - 1)])
     assert (own.tolist(), other.tolist()) == ([-2, -2], [0, 0])
+
+
+def grown(opt, rows, start):
+    """Adds rows to the one parameter, as Gaussian splatting does, and `start(key)` to its state."""
+    (old,) = opt.param_groups[0]["params"]
+    new = opt.param_groups[0]["params"][0] = torch.cat([old, rows])
+    opt.state[new] = {
+        key: torch.cat([value, start(key).to(value)]) if value.shape == old.shape else value
+        for key, value in opt.state.pop(old).items()
+    }
+    new.grad = torch.ones_like(new)
+    return new
+
+
+def test_new_rows_of_the_average_start_as_their_weights(device):
+    p, rows = torch.zeros(1, 2, device=device), torch.full((1, 2), 8.0, device=device)
+    p.grad, opt = torch.ones_like(p), ot.SGD([p], lr=1, momentum=0.5, ema_decay=0.5)
+    opt.step()
+    grown(opt, rows, lambda key: rows if key == "ema" else 0 * rows)
+    opt.step()
+    assert opt.ema[0].tolist() == [[-1.5] * 2, [7.5] * 2]
+
+
+def test_int8_state_with_new_rows_is_refused(device):
+    p, rows = torch.zeros(4, 16, device=device), torch.zeros(4, 16, device=device)
+    p.grad, opt = torch.ones_like(p), ot.SGD([p], lr=1, momentum=0.5, state_dtype="int8")
+    opt.step()
+    new = grown(opt, rows, lambda _: rows)
+    with pytest.raises(ValueError, match="scales0 must have shape"):
+        opt.step()
+    assert new[:, 0].tolist() == [-1] * 4 + [0] * 4

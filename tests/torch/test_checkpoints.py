@@ -11,6 +11,7 @@ import optimcore.torch as ot
 from libraries import needs_gpu
 from torch_models import (
     SHARED_RULES,
+    backward,
     near,
     network,
     same,
@@ -20,6 +21,7 @@ from torch_models import (
 )
 
 
+@pytest.mark.usefixtures("float64_by_default")
 @pytest.mark.parametrize("rule", SHARED_RULES)
 def test_checkpoints_go_to_torch_and_back(device, rule):
     model, expected = network(device), network(device)
@@ -131,3 +133,84 @@ def test_a_captured_graph_steps_state_that_is_loaded_later():
     opt.load_state_dict(saved)
     graph.replay()
     assert (p, opt.state[p]["momentum_buffer"]) == (-4, 1.5)
+
+
+def without_counts(saved):
+    for state in saved["state"].values():
+        del state["step"]
+
+
+def with_string_keys(saved):
+    saved["state"] = {str(key): state for key, state in saved["state"].items()}
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "damage", "text"),
+    [
+        ("AdamW", "AdamW", without_counts, "step is missing"),
+        ("Adagrad", "Adagrad", without_counts, "step is missing"),
+        ("AdamW", "AdamW", with_string_keys, "back into integers"),
+        ("Adamax", "Lion", id, "keeps no exp_inf"),
+        ("NAdam", "Lion", id, "another optimizer"),
+        ("Adamax", "AdamW", id, "another optimizer"),
+    ],
+)
+def test_a_checkpoint_that_would_resume_wrongly_is_refused(theirs, ours, damage, text):
+    model = network()
+    peer, opt = (getattr(m, r)(model.parameters()) for m, r in ((torch.optim, theirs), (ot, ours)))
+    train(model, peer, [0])
+    saved = through_a_file(peer.state_dict())
+    damage(saved)
+    with pytest.raises(ValueError, match=text):
+        opt.load_state_dict(saved)
+    assert not opt.state
+
+
+@pytest.mark.parametrize("state_dtype", [None, "int8"])
+def test_options_switched_while_a_parameter_rests_survive_a_checkpoint(device, state_dtype):
+    models = []
+    for reloads in (False, True):
+        model = network(device, torch.float32)
+        opt = ot.AdamW(model.parameters(), state_dtype=state_dtype)
+        train(model, opt, [0])
+        for step, switch in enumerate((True, False, True), 1):
+            opt.param_groups[0].update(amsgrad=switch, ema_decay=0.5 if switch else None)
+            backward(model, step)
+            model[2].bias.grad = None
+            opt.step()
+            if reloads:
+                opt.load_state_dict(through_a_file(opt.state_dict()))
+        train(model, opt, [4])
+        models.append((list(model.parameters()), opt.state_dict()["state"]))
+    assert_close(*models, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("steps_in_float32", [0, 2])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_spell_in_float32_ends_alike_with_or_without_a_load(device, dtype, steps_in_float32):
+    models = [network(device, dtype), network(device, dtype)]
+    for model in models:
+        opt = ot.AdamW(model.parameters())
+        train(model, opt, range(3))
+        train(model.float(), opt, range(steps_in_float32))
+        if model is models[1]:
+            opt.load_state_dict(through_a_file(opt.state_dict()))
+        train(model.to(dtype), opt, range(5))
+    same(*models)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_checkpoint_that_replaces_a_chosen_option_warns():
+    def make(**options):
+        return ot.SGD([torch.zeros(1)], **options)
+
+    saved, opt = make(seed=3).state_dict(), make(max_grad_norm=1, state_dtype="float32")
+    with pytest.raises(UserWarning, match=r"replaces max_grad_norm=1 by None\. To keep"):
+        opt.load_state_dict(saved)
+    opt.load_state_dict(saved, convert=True)
+    opt.load_state_dict(torch.optim.SGD([torch.zeros(1)]).state_dict())
+    assert (opt.max_grad_norm, opt.seed) == (1, 0)
+    make().load_state_dict(saved)
+    with pytest.warns(UserWarning, match="max_grad_norm"):
+        opt.load_state_dict(saved)
+    assert (opt.max_grad_norm, opt.seed) == (None, 3)

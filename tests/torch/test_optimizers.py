@@ -1,5 +1,6 @@
 """optimcore.torch's optimizers and clipping, beside torch's own."""
 
+import copy
 import inspect
 
 import pytest
@@ -133,6 +134,16 @@ def test_a_parameter_listed_twice_counts_once():
     opt.step()
     assert (p.tolist(), opt.last_step.grad_norm) == ([-3, -4], 5)
     assert ot.clip_grad_norm_([p, p], 10) == 5
+
+
+def test_a_parameter_in_two_groups_is_refused_even_after_a_copy():
+    opt = copy.deepcopy(ot.SGD([{"params": torch.zeros(1)}, {"params": torch.zeros(1)}]))
+    (repeated,) = opt.param_groups[1]["params"]
+    with pytest.raises(ValueError, match="more than one parameter group"):
+        opt.add_param_group({"params": repeated})
+    opt.param_groups.pop()
+    opt.add_param_group({"params": repeated})
+    assert len(opt.param_groups) == 2
 
 
 def test_refusals_change_nothing():

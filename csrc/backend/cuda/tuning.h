@@ -12,7 +12,7 @@ inline constexpr int kThreads = 256;
 /// Elements in one vector access: 16 bytes of float32.
 inline constexpr int kVector = 4;
 
-/// Group norm going forward takes 16 bytes of 16-bit data too, where they are all of one channel.
+/// 16 bytes of 16-bit data, which compressed state and group norm's forward pass take.
 inline constexpr int kWideVector = 8;
 
 /// The most blocks in a cluster.
@@ -25,10 +25,11 @@ inline constexpr int kResidentBlocks = 4;
 /// Small blocks that run in order keep memory traffic in a narrow window, which DRAM likes.
 /// Compressed state has so few bytes that its blocks take more elements.
 template <class K>
-inline constexpr std::uint32_t kMapChunk = kThreads * kVector *
-                                           (K::kSpecialize == Specialize::bfloat16 ? 8
-                                            : K::kDepth > 2                        ? K::kDepth
-                                                                                   : 2);
+inline constexpr std::uint32_t kMapChunk = [] {
+  if constexpr (requires { K::kChunk; }) return static_cast<int>(K::kChunk);
+  if (K::kSpecialize == Specialize::bfloat16) return kThreads * kVector * 8;
+  return kThreads * kVector * (K::kDepth > 2 ? K::kDepth : 2);
+}();
 
 /// A reducing block ends in a fence and an atomic, so it takes more.
 inline constexpr std::uint32_t kReduceChunk = 16384;

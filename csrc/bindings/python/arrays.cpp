@@ -23,6 +23,7 @@ ArrayKind classify(py::handle type) {
   if (!found.attr("unwrap").is_none()) kind.unwrap = found.attr("unwrap");
   kind.refusal = found.attr("refusal").cast<std::string>();
   kind.immutable = found.attr("immutable").cast<std::string>();
+  kind.caution = found.attr("caution").cast<std::string>();
   const auto library = kind.library.attr("name").cast<std::string>();
   kind.first_class = py::hasattr(kind.library, "allocator");
   kind.is_numpy = library == "numpy";
@@ -44,6 +45,7 @@ DType numpy_dtype(const py::dtype& dtype, const Checker& check, Name name) {
   if (dtype.kind() == 'b') return DType::boolean;
   if (dtype.kind() == 'i' && dtype.itemsize() == 8) return DType::int64;
   if (dtype.kind() == 'i' && dtype.itemsize() == 2) return DType::int16;
+  if (dtype.kind() == 'i' && dtype.itemsize() == 1) return DType::int8;
   // ml_dtypes registers bfloat16 under a number that only its name reveals.
   static int bfloat16_number = -1;
   if (dtype.num() != bfloat16_number) {
@@ -96,7 +98,9 @@ bool is_negated(py::handle array, const ArrayKind& kind) {
 }
 
 void refuse(py::error_already_set& error, const Checker& check, Name name) {
-  if (!error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError)) throw error;
+  if (!error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError) ||
+      error.matches(PyExc_Warning))
+    throw error;
   const std::string reason = py::str(error.value());
   check.fail<TypeError>(name,
                         "cannot be read as a dense array: " + reason.substr(0, reason.find('\n')));

@@ -42,6 +42,12 @@ class Call {
     if (use == Use::write) note_write(array, kind);
     note_library(kind, view);
   }
+  /// Has `run` tell torch that the array has changed.
+  void note_write(py::handle array, const ArrayKind& kind) {
+    if (!kind.is_torch) return;
+    written_torch_.push_back(array);
+    torch_ = &kind;
+  }
   /// Has `array`'s library lead, on `device`, in a call that has read nothing yet.
   void adopt(py::handle array, Device device) {
     libraries_.push_back(&resolve(array, Use::measure, {"params"}));
@@ -72,11 +78,6 @@ class Call {
 
  private:
   const ArrayKind& resolve(py::handle& array, Use use, Name name);
-  void note_write(py::handle array, const ArrayKind& kind) {
-    if (!kind.is_torch) return;
-    written_torch_.push_back(array);
-    torch_ = &kind;
-  }
   void note_library(const ArrayKind& kind, const Tensor& view) {
     if (libraries_.empty() || !libraries_[0]->library.is(kind.library))
       add_library(kind, view.device);
@@ -95,6 +96,8 @@ class Call {
   const ArrayKind* torch_ = nullptr;
   std::optional<Name> shard_;
 };
+
+void warn(const std::string& message);
 
 py::tuple to_tuple(const Dims& dims);
 py::tuple strides_in_elements(const Tensor& tensor);

@@ -62,9 +62,13 @@ py::capsule export_buffer(const Buffer& buffer) {
     tensor.strides[axis] /= size_of(tensor.dtype);
   }
   Managed& managed = owner->managed;
-  managed.dl_tensor = dlpack_header(tensor);
-  managed.dl_tensor.shape = tensor.shape.begin();
-  managed.dl_tensor.strides = tensor.strides.begin();
+  managed.dl_tensor = {tensor.data,
+                       to_dlpack(tensor.device),
+                       static_cast<std::int32_t>(tensor.shape.size()),
+                       kDTypes[static_cast<std::size_t>(tensor.dtype)],
+                       tensor.shape.begin(),
+                       tensor.strides.begin(),
+                       0};
   managed.manager_ctx = owner;
   managed.deleter = [](Managed* self) { delete static_cast<Owner*>(self->manager_ctx); };
   if constexpr (kHasVersion) managed.version = {DLPACK_MAJOR_VERSION, 0};
@@ -78,13 +82,13 @@ py::capsule export_buffer(const Buffer& buffer) {
 
 }  // namespace
 
-DLTensor dlpack_header(const Tensor& tensor) {
-  DLTensor header{};
-  header.data = tensor.data;
-  header.device = to_dlpack(tensor.device);
-  header.ndim = static_cast<std::int32_t>(tensor.shape.size());
-  header.dtype = kDTypes[static_cast<std::size_t>(tensor.dtype)];
-  return header;
+bool same_dtype_and_device(const DLTensor& source, const Tensor& tensor) {
+  const DLDataType dtype = kDTypes[static_cast<std::size_t>(tensor.dtype)];
+  const DLDevice device = to_dlpack(tensor.device);
+  // Field by field: a load that spans two fields which were just stored stalls the processor.
+  return source.dtype.code == dtype.code && source.device.device_type == device.device_type &&
+         source.dtype.bits == dtype.bits && source.device.device_id == device.device_id &&
+         source.dtype.lanes == 1;
 }
 
 void from_dlpack(const DLTensor& source, Tensor& out, const Checker& check, Name name) {

@@ -18,8 +18,8 @@ static_assert(DLPACK_MAJOR_VERSION == 1 && DLPACK_MINOR_VERSION >= 3, "dlpack.h 
 
 void from_dlpack(const DLTensor& source, Tensor& out, const Checker& check, Name name);
 
-/// How DLPack would describe a view, but for its shape and strides.
-DLTensor dlpack_header(const Tensor& tensor);
+/// Whether DLPack would give a view this dtype and device.
+bool same_dtype_and_device(const DLTensor& source, const Tensor& tensor);
 
 /// The capsule is not consumed: the view is valid for as long as the caller holds on to it.
 void from_capsule(py::handle capsule, Tensor& out, const Checker& check, Name name);

@@ -1,9 +1,12 @@
 #include "optimcore/norms.h"
 
+#include <pybind11/stl.h>
+
 #include "bindings/python/bind.h"
 #include "bindings/python/operands.h"
 #include "bindings/python/values.h"
 #include "core/layout.h"
+#include "core/unit_axes.h"
 
 namespace optimcore::bindings {
 namespace {
@@ -37,11 +40,27 @@ py::object unit_norms(const py::object& array, const py::object& axis) {
   return call.deliver(out);
 }
 
+/// Returns `axis` as integers for a call, and the axes that a unit of this shape spans.
+py::tuple unit_axes(const std::vector<std::int64_t>& shape, const py::object& axis) {
+  Call call("unitwise_norm");
+  const UnitAxes axes = read_axes(call.check(), axis);
+  const detail::ReducedAxes reduced(call.check(), {"an array"},
+                                    detail::layout_of(DType::float32, Dims(shape)), axes);
+  std::vector<int> encoded = {static_cast<int>(axes.kind)};
+  encoded.insert(encoded.end(), axes.axes.begin(), axes.axes.end());
+  std::vector<int> spanned;
+  for (int k = 0; k < static_cast<int>(shape.size()); ++k) {
+    if (reduced(k)) spanned.push_back(k);
+  }
+  return py::make_tuple(encoded, spanned);
+}
+
 }  // namespace
 
 void bind_norms(py::module_& module) {
   module.def("global_norm", &norms<false>);
   module.def("tensor_norms", &norms<true>);
+  module.def("unit_axes", &unit_axes);
   module.def("unitwise_norm", &unit_norms);
 }
 

@@ -1,74 +1,79 @@
-// The engine behind the Python optimizers. Their lock makes sure that one thread at a time is here.
+// The adapter behind the plain Python optimizers, which own their state. Their lock admits one
+// thread at a time.
 #include <pybind11/stl.h>
 
 #include "bindings/python/bind.h"
-#include "bindings/python/rereader.h"
-#include "bindings/python/rule_binding.h"
-#include "bindings/python/state.h"
+#include "bindings/python/engine_adapter.h"
 #include "bindings/python/values.h"
 #include "core/backend.h"
+#include "optim/state.h"
 
 namespace optimcore::bindings {
 namespace {
 
-class Engine {
+using detail::Role;
+
+class PlainOptimizer {
  public:
-  explicit Engine(const std::string& rule)
-      : rule_(RuleBinding::named(rule)), grads_label_(rule + ": grads") {}
+  explicit PlainOptimizer(const std::string& rule)
+      : schema_(detail::schema_named(rule)), grads_label_(rule + ": grads") {}
 
-  /// Takes on `tree`, whose leaves start with the present ones, and gives the new leaves state.
-  /// `groups` starts with the present groups; `membership` is for the new leaves.
-  void extend(std::shared_ptr<Tree> tree, const std::vector<std::size_t>& membership,
+  /// Takes on the first tree, or a list to append to it, and gives its leaves state. `groups` are
+  /// the new ones, and `membership` counts among all.
+  void extend(const std::shared_ptr<Tree>& part, const std::vector<std::size_t>& membership,
               const py::list& groups) {
-    Call call(rule_->name(), paths_in(tree.get()));
-    const Leaves& leaves = tree->leaves();
-    const std::size_t first = params_.size();
-    std::vector<Parameter> params = params_;
-    params.resize(leaves.size());
-    for (std::size_t i = 0; i < leaves.size(); ++i) {
-      call.read(leaves[i], Use::write, {"params", i}, params[i].value);
+    Call call(schema_.name, [&](std::size_t leaf) {
+      Tree joined = tree_ ? *tree_ : *part;
+      if (tree_) joined.append(*part);
+      return joined.path(leaf);
+    });
+    const std::vector<Tensor> weights = read_new_weights(call, part->leaves());
+    std::vector<Hyperparameters> added;
+    for (const py::handle values : groups) {
+      const std::size_t g = groups_.size() + added.size();
+      added.push_back(checked_group(call, schema_, values,
+                                    detail::group_label(g, groups_.size() + groups.size()),
+                                    OtherKeys::refused));
+      if (const char* caveat = schema_.caveat(added.back()))
+        warn(std::string(schema_.name) + ": " + caveat);
     }
-    detail::check_weights(call.check(), params);
-    check_device(call);
-    call.forget_writes();
+    std::vector<std::shared_ptr<const detail::Slots>> slots;
+    std::vector<Parameter> params;
+    std::vector<Tensor> averaged, averages;
+    for (std::size_t i = 0; i < weights.size(); ++i) {
+      const Hyperparameters& group = added.at(membership.at(i) - groups_.size());
+      const auto& last = slots.emplace_back(adapter_.engine.slots_for(group, weights[i]))->back();
+      params.push_back({membership[i], weights[i].dtype, {}});
+      if (last.role != Role::average) continue;
+      const Result average = call.empty(last.layout);
+      params.back().average = average.array;
+      averaged.push_back(weights[i]);
+      averages.push_back(average.tensor);
+    }
+    const std::size_t bytes = state_.bytes_for(slots);
+    const Result block = call.empty(DType::int64, {static_cast<std::int64_t>(bytes / 8)});
+    call.run([&](const Context& context) {
+      detail::start_state({&block.tensor, 1}, averaged, averages, context);
+    });
 
-    std::vector<detail::Needs> needs = needs_;
-    for (std::size_t g = needs.size(); g < groups.size(); ++g) {
-      needs.push_back(checked_needs(call, groups[g], groups.size() > 1 ? g : Name::kWhole));
-    }
-    std::vector<StateSpec> specs;
-    std::vector<DType> dtypes = dtypes_;
-    for (std::size_t i = first; i < params.size(); ++i) {
-      params[i].group = membership.at(i - first);
-      specs.push_back(needs.at(params[i].group).for_weight(params[i].value.dtype));
-      dtypes.push_back(params[i].value.dtype);
-    }
-    state_.extend(call, std::span(params).subspan(first), specs, first);
-    rereader_.forget();
-    params_ = std::move(params);
-    needs_ = std::move(needs);
-    dtypes_ = std::move(dtypes);
-    tree_ = std::move(tree);
-    device_ = call.device();
+    state_.extend(slots, block.tensor);
+    blocks_.push_back(block);
+    params_.insert(params_.end(), params.begin(), params.end());
+    groups_.insert(groups_.end(), added.begin(), added.end());
+    tree_ ? tree_->append(*part) : void(tree_ = part);
   }
 
-  /// Refuses hyperparameters that are invalid, or need state that group `group` does not have.
-  void check_group(const py::dict& values, std::size_t group) {
-    Call call(rule_->name(), paths_in(tree_.get()));
+  /// Refuses hyperparameters that are invalid, or need state that group `g` does not have.
+  void check_group(const py::dict& values, std::size_t g) {
+    Call call(schema_.name, paths_in(tree_.get()));
     anchor(call);
-    const detail::Needs now = checked_needs(call, values, needs_.size() > 1 ? group : Name::kWhole);
-    const detail::Needs& made = needs_.at(group);
-    const char* missing = now.storage.ema_decay && !made.storage.ema_decay ? "ema" : nullptr;
-    for (int k = 0; k < kMaxMoments; ++k) {
-      if (now.moments[k] != nullptr && made.moments[k] == nullptr) missing = now.moments[k];
-    }
-    if (missing == nullptr) return;
-    call.check().fail({"that value"}, std::string("needs the state '") + missing +
-                                          "', which was not created: make a new optimizer");
+    const std::size_t label = detail::group_label(g, groups_.size());
+    detail::check_state_suffices(call.check(), groups_.at(g),
+                                 checked_group(call, schema_, values, label, OtherKeys::refused));
   }
 
   void check_shared(const py::dict& values) const {
-    Call call(rule_->name());
+    Call call(schema_.name);
     read_shared(call.check(), values);
   }
 
@@ -76,131 +81,204 @@ class Engine {
   py::tuple step(const py::object& grads, const py::dict& defaults, const py::list& groups,
                  const py::dict& shared, const py::object& grad_scale,
                  const py::object& grad_norm) {
-    Call call(rule_->name(), paths_in(tree_.get()), &workspace_);
-    const Leaves leaves = tree_->match(grads, grads_label_);
-    read_tensors(call, leaves);
-    rule_->reset(call, groups.size(), defaults);
-    for (std::size_t g = 0; g < groups.size(); ++g) {
-      for (const py::handle values : py::list(groups[g]))
-        rule_->read(call, g, values, g, RuleBinding::Others::refused);
+    Call call(schema_.name, paths_in(tree_.get()), &adapter_.workspace);
+    const Tree::Present present = tree_->match_present(grads, grads_label_);
+    StepOptions options = read_shared(call.check(), shared);
+    const bool measures = (options.max_grad_norm || options.skip_nonfinite) && grad_norm.is_none();
+    present.empty() ? anchor(call) : call.adopt(tree_->leaves()[0], device());
+
+    detail::Engine& engine = adapter_.engine;
+    engine.begin();
+    Hyperparameters common = schema_.defaults();
+    read_group(call, common, defaults, Name::kWhole, OtherKeys::refused);
+    if (present.empty()) engine.add_group(common);
+    std::unordered_map<std::size_t, std::uint32_t> numbers;  // The engine's, for each group.
+    DType norm_dtype = DType::float32;
+    std::size_t next = 0;
+    for (const auto& [i, grad] : present) {
+      while (measures && next++ < i) engine.select_idle(next - 1);
+      const std::size_t g = params_[i].group;
+      const auto [number, is_new] = numbers.try_emplace(g);
+      if (is_new) {
+        Hyperparameters group = common;
+        for (const py::handle values : py::list(groups[g]))
+          read_group(call, group, values, g, OtherKeys::refused);
+        number->second = engine.add_group(group, detail::group_label(g, groups.size()));
+      }
+      select(call, i, grad, number->second);
+      if (params_[i].dtype == DType::float64) norm_dtype = DType::float64;
     }
 
-    StepOptions options = read_shared(call.check(), shared);
     if (!grad_scale.is_none()) options.grad_scale = read_scalar(call, grad_scale, {"grad_scale"});
     if (!grad_norm.is_none()) options.grad_norm = read_scalar(call, grad_norm, {"grad_norm"});
-    if (rule_->takes_norms()) call.require_whole("use optimcore.torch");
-    if ((options.max_grad_norm || options.skip_nonfinite) && !options.grad_norm)
-      call.require_whole("pass the whole norm as grad_norm");
-    options.step_count = state_.step_count();
-    return rereader_.finish(workspace_,
-                            [&] { return answers_.step(call, *rule_, params_, options); });
+    if (schema_.needs_whole_tensors) call.require_whole("use optimcore.torch");
+    if (measures) call.require_whole("pass the whole norm as grad_norm");
+    options.step_count = static_cast<std::int64_t*>(state_.step_count().data);
+    return adapter_.step(call, options, norm_dtype);
   }
 
   py::object averages() const {
-    Call call(rule_->name(), paths_in(tree_.get()));
+    Call call(schema_.name, paths_in(tree_.get()));
     anchor(call);
-    const Leaves leaves = state_.averages(call);
+    Leaves leaves(params_.size(), py::none());
+    for (std::size_t i = 0; i < params_.size(); ++i) {
+      const py::object& own = params_[i].average;
+      // A view, so that only its memory can be changed under us, and not its shape.
+      if (own) leaves[i] = kind_of(own).first_class ? own[py::ellipsis()] : call.deliver({own, {}});
+    }
     return std::ranges::all_of(leaves, &py::object::is_none) ? py::none() : tree_->rebuild(leaves);
   }
 
   py::object step_count() const {
-    Call call(rule_->name(), paths_in(tree_.get()));
+    Call call(schema_.name, paths_in(tree_.get()));
     anchor(call);
     const Result count = call.empty(DType::int64);
     call.run([&](const Context& context) {
-      detail::Backend(device_, context)
-          .copy(count.tensor.data, state_.step_count(), sizeof(std::int64_t));
+      detail::Backend(call.device(), context)
+          .copy(count.tensor.data, state_.step_count().data, sizeof(std::int64_t));
     });
     return call.deliver(count);
   }
 
-  void reset() {
-    Call call(rule_->name(), paths_in(tree_.get()));
+  void reset() const {
+    Call call(schema_.name, paths_in(tree_.get()));
     anchor(call);
-    rereader_.forget();
+    std::vector<Tensor> blocks, weights, averages;
+    for (const Result& block : blocks_) blocks.push_back(block.tensor);
     for (std::size_t i = 0; i < params_.size(); ++i) {
-      if (!params_[i].ema) continue;
-      call.read(tree_->leaves()[i], Use::read, {"params", i}, params_[i].value);
-      call.check().like({"params", i}, params_[i].value, params_[i].ema->shape, dtypes_[i]);
+      if (!params_[i].average) continue;
+      averages.push_back(state_tensor(call, i, state_.slots(i).size() - 1));
+      call.read(tree_->leaves()[i], Use::read, {"params", i}, weights.emplace_back());
+      call.check().like({"params", i}, weights.back(), averages.back().shape, params_[i].dtype);
     }
-    state_.clear(call, params_);
+    call.run(
+        [&](const Context& context) { detail::start_state(blocks, weights, averages, context); });
   }
 
-  std::vector<std::string> state_names() const {
-    std::vector<std::string> names;
-    for (const State::Entry& entry : state_.entries()) {
-      const bool own = entry.param == Name::kWhole;
-      names.push_back(own ? entry.name : "params" + tree_->path(entry.param) + "." + entry.name);
-    }
-    return names;
+  std::size_t size() const { return params_.size(); }
+
+  /// A parameter's path, and its slots.
+  py::tuple slots(std::size_t i) const {
+    return py::make_tuple("params" + tree_->path(i), describe(state_.slots(i)));
   }
 
-  py::list blank_copies() const { return state_.blank_copies(); }
-
-  void transfer(const py::list& copies, bool to_host) const {
-    Call call(rule_->name(), paths_in(tree_.get()));
+  /// Copies between state and numpy arrays of its layout, and waits. Each array comes with its
+  /// parameter and slot. Without a parameter it stands for the optimizer's own count.
+  using Copy = std::tuple<std::optional<std::size_t>, std::size_t, py::array>;
+  void transfer(std::vector<Copy> copies, bool to_host) const {
+    Call call(schema_.name, paths_in(tree_.get()));
     anchor(call);
-    state_.transfer(call, copies, to_host);
+    std::vector<std::tuple<void*, const void*, std::size_t>> moves;
+    for (auto& [i, k, array] : copies) {
+      const Tensor own = i ? state_tensor(call, *i, k) : state_.step_count();
+      const std::size_t bytes = detail::bytes_of(own);
+      if (std::cmp_not_equal(array.nbytes(), bytes))
+        throw py::value_error("an array does not fit the state that it is a copy of");
+      moves.emplace_back(to_host ? array.mutable_data() : own.data,
+                         to_host ? own.data : array.data(), bytes);
+    }
+    call.run([&](const Context& context) {
+      const detail::Backend backend(call.device(), context);
+      for (const auto& [to, from, bytes] : moves) backend.copy(to, from, bytes);
+      backend.synchronize();
+    });
   }
+
+  py::dict statistics() const { return adapter_.statistics(); }
 
  private:
-  detail::Needs checked_needs(Call& call, py::handle values, std::size_t label) {
-    rule_->reset(call, 1, {});
-    rule_->read(call, 0, values, label, RuleBinding::Others::refused);
-    rule_->check(call.check(), 0, label);
-    return rule_->needs(0);
-  }
+  struct Parameter {
+    std::size_t group;
+    DType dtype;         ///< What its state was made for.
+    py::object average;  ///< An array of its own, as users see it.
+  };
 
-  /// Pointers are read afresh at every step: a tensor's memory can be swapped under it.
-  void read_tensors(Call& call, const Leaves& grads) {
-    rereader_.begin();
-    for (std::size_t i = 0; i < params_.size(); ++i) {
-      Parameter& param = params_[i];
-      const bool steps = !grads[i].is_none();
-      if (steps || i == 0) {
-        rereader_.read(call, tree_->leaves()[i], steps ? Use::write : Use::measure, {"params", i},
-                       param.value);
-      }
-      if (!steps) {
-        param.grad.reset();
-        continue;
-      }
-      if (param.value.dtype != dtypes_[i]) {
-        call.check().fail<TypeError>({"params", i}, "must still be " + detail::to_text(dtypes_[i]) +
-                                                        ", got " +
-                                                        detail::to_text(param.value.dtype));
-      }
-      rereader_.read(call, grads[i], Use::read, {"grads", i},
-                     param.grad ? *param.grad : param.grad.emplace());
+  std::vector<Tensor> read_new_weights(Call& call, const Leaves& leaves) {
+    const auto read_all = [&](const Leaves& some, std::size_t first, std::vector<Tensor>& out) {
+      out.reserve(out.size() + some.size());
+      for (const py::handle leaf : some)
+        call.read(leaf, Use::write, {"params", first++}, out.emplace_back());
+    };
+    if (tree_) anchor(call);
+    std::vector<Tensor> weights;
+    read_all(leaves, params_.size(), weights);
+    detail::check_weights(call.check(), weights, params_.size());
+    // The old weights are looked at only if a new one lies where they were.
+    const auto near_old = [&](const Tensor& w) { return memory_.touches(detail::interval_of(w)); };
+    if (tree_ && std::ranges::any_of(weights, near_old)) {
+      std::vector<Tensor> all;
+      read_all(tree_->leaves(), 0, all);
+      all.insert(all.end(), weights.begin(), weights.end());
+      detail::check_weights(call.check(), all);
     }
-    check_device(call);
+    memory_.add(weights);
+    call.forget_writes();
+    return weights;
   }
 
-  /// Puts a call that reads no other array in the parameters' library, device and stream.
+  void select(Call& call, std::size_t i, py::handle grad, std::uint32_t group) {
+    const py::handle leaf = tree_->leaves()[i];
+    ParameterRecord& record = adapter_.engine.record(i);
+    adapter_.bind(call, record.weight, leaf, Use::write, {"params", i});
+    check_device(call, i, record.weight.layout->device);
+    if (const DType now = record.weight.layout->dtype; now != params_[i].dtype) {
+      call.check().fail<TypeError>(
+          {"params", i},
+          "must still be " + detail::to_text(params_[i].dtype) + ", got " + detail::to_text(now));
+    }
+    adapter_.bind(call, record.grad, grad, Use::read, {"grads", i});
+    if (adapter_.engine.select(call.check(), i, group)) {
+      // An option that is switched off leaves a slot out for a while.
+      const detail::Slots& own = state_.slots(i);
+      for (std::size_t j = 0, k = 0; j < own.size() && k < record.state.size(); ++j) {
+        if (std::string_view(own[j].spec.name) != (*record.slots)[k].spec.name) continue;
+        if (own[j].role != Role::average)
+          adapter_.engine.bind(record.state[k], state_.tensor(i, j));
+        ++k;
+      }
+      adapter_.set_shard(record, leaf);
+    }
+    if (params_[i].average && record.slots->back().role == Role::average)
+      adapter_.engine.bind(record.state.back(), state_tensor(call, i, state_.slots(i).size() - 1));
+  }
+
+  /// Users can move an average's memory, so that is read afresh. They cannot reach the rest.
+  Tensor state_tensor(Call& call, std::size_t i, std::size_t k) const {
+    Tensor tensor = state_.tensor(i, k);
+    if (state_.slots(i)[k].role != Role::average) return tensor;
+    const py::object& average = params_[i].average;
+    if (!kind_of(average).first_class) return average.cast<const Buffer&>().tensor;
+    Tensor now;
+    read_array(average, kind_of(average), now, call.check(), {"params", i, "ema"});
+    call.check().like({"params", i, "ema"}, now, tensor.shape, tensor.dtype);
+    return now;
+  }
+
+  /// Puts a call in the parameters' library, device and stream.
   void anchor(Call& call) const {
     Tensor first;
     call.read(tree_->leaves()[0], Use::measure, {"params", 0}, first);
     call.check().valid({"params", 0}, first);
-    check_device(call);
+    check_device(call, 0, first.device);
   }
 
-  void check_device(Call& call) const {
-    if (!tree_ || call.device() == device_) return;
-    call.check().fail({"params", 0}, "must be on " + detail::to_text(device_) +
-                                         " with its state, got " + detail::to_text(call.device()));
+  Device device() const { return state_.step_count().device; }
+
+  void check_device(Call& call, std::size_t i, Device now) const {
+    if (now == device()) return;
+    call.check().fail({"params", i}, "must be on " + detail::to_text(device()) +
+                                         " with its state, got " + detail::to_text(now));
   }
 
-  std::unique_ptr<RuleBinding> rule_;
+  const Schema& schema_;
   std::string grads_label_;
   std::shared_ptr<Tree> tree_;
-  Device device_;
   std::vector<Parameter> params_;
-  std::vector<DType> dtypes_;         ///< What each parameter's state was made for.
-  std::vector<detail::Needs> needs_;  ///< What each group was given.
-  State state_;
-  Rereader rereader_;
-  StepAnswers answers_;
-  Workspace workspace_;
+  std::vector<Hyperparameters> groups_;  ///< As they were when their state was made.
+  detail::IntervalSet memory_;           ///< Where the weights were when they were added.
+  detail::PackedState state_{detail::PackedState::Averages::apart};
+  std::vector<Result> blocks_;
+  EngineAdapter adapter_;
 };
 
 }  // namespace
@@ -218,18 +296,19 @@ void bind_optimizer(py::module_& module) {
         return found;
       });
 
-  py::class_<Engine>(module, "Engine")
+  py::class_<PlainOptimizer>(module, "PlainOptimizer")
       .def(py::init<const std::string&>())
-      .def("extend", &Engine::extend)
-      .def("check_group", &Engine::check_group)
-      .def("check_shared", &Engine::check_shared)
-      .def("averages", &Engine::averages)
-      .def("step", &Engine::step)
-      .def("step_count", &Engine::step_count)
-      .def("reset", &Engine::reset)
-      .def("state_names", &Engine::state_names)
-      .def("blank_copies", &Engine::blank_copies)
-      .def("transfer", &Engine::transfer);
+      .def("extend", &PlainOptimizer::extend)
+      .def("check_group", &PlainOptimizer::check_group)
+      .def("check_shared", &PlainOptimizer::check_shared)
+      .def("averages", &PlainOptimizer::averages)
+      .def("step", &PlainOptimizer::step)
+      .def("step_count", &PlainOptimizer::step_count)
+      .def("reset", &PlainOptimizer::reset)
+      .def("size", &PlainOptimizer::size)
+      .def("slots", &PlainOptimizer::slots)
+      .def("transfer", &PlainOptimizer::transfer)
+      .def("statistics", &PlainOptimizer::statistics);
 }
 
 }  // namespace optimcore::bindings

@@ -1,5 +1,6 @@
 #include "bindings/python/tree.h"
 
+#include <span>
 #include <utility>
 
 namespace optimcore::bindings {
@@ -66,20 +67,41 @@ void Tree::flatten(py::handle object, std::size_t parent, std::size_t position, 
   nodes_[node].leaf_end = leaves_.size();
 }
 
+void Tree::append(const Tree& list) {
+  const std::size_t shift = nodes_.size() - 1;
+  for (Node node : std::span(list.nodes_).subspan(1)) {
+    if (node.parent == 0) node.position += nodes_[0].children;
+    if (node.parent != 0) node.parent += shift;
+    node.end += shift;
+    node.leaf_end += leaves_.size();
+    nodes_.push_back(std::move(node));
+  }
+  for (const std::size_t node : list.leaf_nodes_) leaf_nodes_.push_back(node + shift);
+  leaves_.insert(leaves_.end(), list.leaves_.begin(), list.leaves_.end());
+  nodes_[0].children += list.nodes_[0].children;
+  nodes_[0].end = nodes_.size();
+  nodes_[0].leaf_end = leaves_.size();
+}
+
 Leaves Tree::match(py::handle other, const std::string& label) const {
-  Leaves leaves;
-  leaves.reserve(leaves_.size());
-  match(0, py::reinterpret_borrow<py::object>(other), label, leaves);
+  Leaves leaves(leaves_.size(), py::none());
+  for (auto& [leaf, object] : match_present(other, label)) leaves[leaf] = std::move(object);
   return leaves;
 }
 
-void Tree::match(std::size_t node, py::object other, const std::string& label, Leaves& out) const {
+Tree::Present Tree::match_present(py::handle other, const std::string& label) const {
+  Present present;
+  if (nodes_[0].type || !other.is_none())
+    match(0, py::reinterpret_borrow<py::object>(other), label, present);
+  return present;
+}
+
+void Tree::match(std::size_t node, py::object other, const std::string& label, Present& out) const {
   const Node& own = nodes_[node];
   const auto must = [&](const std::string& what) {
     return label + node_path(node) + " must " + what;
   };
-  if (!own.type) return out.push_back(std::move(other));
-  if (other.is_none() && node > 0) return out.resize(own.leaf_end, py::none());
+  if (!own.type) return out.push_back({own.leaf_end - 1, std::move(other)});
 
   if (own.keys) {
     if (!PyDict_Check(other.ptr()))
@@ -98,8 +120,13 @@ void Tree::match(std::size_t node, py::object other, const std::string& label, L
     throw py::value_error(must("have " + std::to_string(own.children) + " entries, got " +
                                std::to_string(length(other))));
   }
-  for (std::size_t i = 0, child = node + 1; i < own.children; ++i, child = nodes_[child].end) {
-    match(child, own.keys ? py::object(other[entry(own.keys, i)]) : entry(other, i), label, out);
+  const bool flat = own.end == node + 1 + own.children;
+  for (std::size_t i = 0, child = node + 1; i < own.children; ++i) {
+    if (own.keys || i >= length(other) || PySequence_Fast_GET_ITEM(other.ptr(), i) != Py_None) {
+      py::object part = own.keys ? py::object(other[entry(own.keys, i)]) : entry(other, i);
+      if (!part.is_none()) match(child, std::move(part), label, out);
+    }
+    child = flat ? child + 1 : nodes_[child].end;
   }
 }
 

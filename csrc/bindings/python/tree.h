@@ -34,6 +34,13 @@ class Tree {
   /// with tuples, and a None stands for all the leaves under it.
   Leaves match(py::handle other, const std::string& label) const;
 
+  /// The same without the Nones, which cost next to nothing: each leaf's position, and the leaf.
+  using Present = std::vector<std::pair<std::size_t, py::object>>;
+  Present match_present(py::handle other, const std::string& label) const;
+
+  /// Adds the entries of another list to the end of this one.
+  void append(const Tree& list);
+
   /// A tree of this structure with other leaves.
   py::object rebuild(const Leaves& leaves) const;
 
@@ -54,7 +61,7 @@ class Tree {
   };
 
   void flatten(py::handle object, std::size_t parent, std::size_t position, int depth);
-  void match(std::size_t node, py::object other, const std::string& label, Leaves& out) const;
+  void match(std::size_t node, py::object other, const std::string& label, Present& out) const;
   py::object rebuild(std::size_t node, const Leaves& leaves) const;
   std::string node_path(std::size_t node) const;
 

@@ -1,9 +1,9 @@
 // What each call from XLA does. This runs without the GIL.
 #include <map>
 
-#include "bindings/python/rule_binding.h"
 #include "bindings/xla/frame.h"
 #include "core/backend.h"
+#include "optim/engine.h"
 #include "optimcore/optimcore.h"
 
 namespace optimcore::bindings {
@@ -26,30 +26,38 @@ void convert(const Tensor& from, const Tensor& to, Context context) {
 }
 
 /// in: lr, the global norm, then the gradients, and then what `out` aliases.
-/// out: the counts, two sums for each weight if in parts, the weights, and each kind of moment in
+/// out: the counts, two sums for each weight if in parts, the weights, and each further slot in
 /// turn. numbers: max_grad_norm, then the packed groups. integers: the part, whether the norm is
 /// given, skip_nonfinite, and each weight's group.
 void step(Frame& f) {
+  const detail::Schema& schema = detail::schema_named(f.operation);
   const auto part = static_cast<detail::Part>(f.integers[0]);
   const auto membership = f.integers.subspan(3);
   const std::size_t count = membership.size();
+  const Device device = f.out.at(0).device;
   // XLA may give a result other memory than its alias, when it fuses the call with slices.
-  const detail::Backend backend(f.out.at(0).device, f.context);
-  for (std::size_t k = 0; k < f.out.size(); ++k) {
-    const void* given = f.in.at(2 + count + k).data;
-    if (given != f.out[k].data) backend.copy(f.out[k].data, given, detail::bytes_of(f.out[k]));
+  const detail::Backend backend(device, f.context);
+  for (std::size_t k = 0; 2 + count + k < f.in.size(); ++k) {
+    const void* given = f.in[2 + count + k].data;
+    if (given != f.out.at(k).data) backend.copy(f.out[k].data, given, detail::bytes_of(f.out[k]));
   }
-  std::vector<Parameter> params(count);
-  Storage storage;
+
+  thread_local detail::Engine engine;
+  detail::Checker check(schema.name, f.context);
+  engine.begin();
+  for (auto numbers = f.numbers.subspan(1); !numbers.empty();) {
+    detail::Hyperparameters group = schema.defaults();
+    group.unpack(numbers, f.scalar(0));
+    engine.add_group(group);
+  }
   for (std::size_t i = 0; i < count; ++i) {
-    Parameter& param = params[i];
-    param.value = f.out.at(2 + i);
-    param.grad = f.in.at(2 + i);
-    param.step = counts_in(f.out[0]) + i;
-    param.group = membership[i];
-    for (std::size_t k = 0; 2 + (k + 1) * count < f.out.size(); ++k)
-      param.moments.at(k) = f.out.at(2 + (k + 1) * count + i);
-    if (size_of(param.value.dtype) == 2) storage.weight_update = WeightUpdate::nearest;
+    detail::ParameterRecord& param = engine.record(i);
+    engine.bind(param.weight, f.out.at(2 + i));
+    engine.bind_gradient(param.grad, f.in.at(2 + i));
+    engine.select(check, i, membership[i]);
+    engine.bind(param.state[0], view(counts_in(f.out[0]) + i, DType::int64, {}, device));
+    for (std::size_t k = 1; k < param.state.size(); ++k)
+      engine.bind(param.state[k], f.out.at(2 + k * count + i));
   }
   StepOptions options;
   if (f.integers[1] != 0)
@@ -63,9 +71,7 @@ void step(Frame& f) {
       convert(exports ? own : f.out[1], exports ? f.out[1] : own, f.context);
     };
   }
-  const auto rule = RuleBinding::named(f.operation);
-  rule->unpack(f.numbers.subspan(1), f.scalar(0), storage);
-  rule->step(part, params, options, f.context);
+  engine.step(check, options, f.context, part);
 }
 
 /// integers: an encoded `UnitAxes`.
@@ -98,6 +104,14 @@ void clip_examples(Frame& f) {
 }
 
 }  // namespace
+
+Scalar Frame::scalar(std::size_t input) const {
+  const Tensor& number = in.at(input);
+  if (number.shape.size() == 0) return {number.data, number.dtype, number.device};
+  throw ValueError(std::string(operation) +
+                   ": a limit or a rate must be a single number, got shape " +
+                   detail::to_text(number.shape));
+}
 
 void run_operation(Frame& frame) {
   static const std::map<std::string_view, void (*)(Frame&)> kOperations = {

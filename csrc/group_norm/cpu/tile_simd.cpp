@@ -3,9 +3,6 @@
 #include "group_norm/cpu/driver.h"
 #include "group_norm/cpu/sigmoid.h"
 
-// GCC's `flatten` does not reach a lambda that is called from a function that is always inlined.
-#define OPTIMCORE_INLINED __attribute__((always_inline))
-
 namespace optimcore::detail::cpu {
 namespace OPTIMCORE_ISA {
 namespace {

@@ -44,13 +44,4 @@ class Optimizer {
   std::int64_t* step_count_ = nullptr;
 };
 
-using Adam = Optimizer<AdamOptions>;
-using AdamW = Optimizer<AdamWOptions>;
-using SGD = Optimizer<SGDOptions>;
-using LAMB = Optimizer<LAMBOptions>;
-using LARS = Optimizer<LARSOptions>;
-using Lion = Optimizer<LionOptions>;
-using RMSprop = Optimizer<RMSpropOptions>;
-using Adagrad = Optimizer<AdagradOptions>;
-
 }  // namespace optimcore

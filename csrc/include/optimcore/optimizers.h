@@ -9,11 +9,15 @@
 
 namespace optimcore {
 
+/// The class that owns its state, in optimizer.h. Each rule's options are followed by its alias.
+template <class Options>
+class Optimizer;
+
 /// How a 16-bit weight takes its update: by way of its exact float32 value, or by rounding.
 enum class WeightUpdate : std::uint8_t { master, stochastic, nearest };
 
-/// What moments are stored as. The narrow ones are rounded stochastically. float64 weights always
-/// keep float64 moments.
+/// What moments are stored as. The compressed ones are rounded stochastically. float64 weights
+/// always keep float64 moments.
 enum class StateDType : std::uint8_t { float32, bfloat16, int8 };
 
 /// What is kept beside a weight, under any rule.
@@ -35,6 +39,7 @@ struct AdamOptions {
   bool maximize = false;
   Storage storage = {};
 };
+using Adam = Optimizer<AdamOptions>;
 
 /// Adam, with weight decay applied to the weight. Moments as for Adam.
 struct AdamWOptions {
@@ -46,6 +51,7 @@ struct AdamWOptions {
   bool maximize = false;
   Storage storage = {};
 };
+using AdamW = Optimizer<AdamWOptions>;
 
 /// Stochastic gradient descent. Moments: with `momentum`, `momentum_buffer`.
 struct SGDOptions {
@@ -57,6 +63,7 @@ struct SGDOptions {
   bool maximize = false;
   Storage storage = {};
 };
+using SGD = Optimizer<SGDOptions>;
 
 /// The sign of a momentum. Moments: `exp_avg`.
 struct LionOptions {
@@ -66,8 +73,10 @@ struct LionOptions {
   bool maximize = false;
   Storage storage = {};
 };
+using Lion = Optimizer<LionOptions>;
 
 /// Moments: `square_avg`; with `momentum`, `momentum_buffer`; if `centered`, `grad_avg`.
+/// `centered` subtracts the first and the last, so it keeps both uncompressed.
 struct RMSpropOptions {
   Scalar lr = 1e-2;
   double alpha = 0.99;
@@ -78,8 +87,9 @@ struct RMSpropOptions {
   bool maximize = false;
   Storage storage = {};
 };
+using RMSprop = Optimizer<RMSpropOptions>;
 
-/// Moments: `sum`, which the first step starts from `initial_accumulator_value`.
+/// Moments: `sum`, in which the first step takes a zero for `initial_accumulator_value`.
 struct AdagradOptions {
   Scalar lr = 1e-2;
   double lr_decay = 0;
@@ -89,6 +99,7 @@ struct AdagradOptions {
   bool maximize = false;
   Storage storage = {};
 };
+using Adagrad = Optimizer<AdagradOptions>;
 
 /// Which tensors take a trust ratio: all, those with weight decay, or none.
 enum class Adapt : std::uint8_t { always, decayed, never };
@@ -106,6 +117,7 @@ struct LAMBOptions {
   bool maximize = false;
   Storage storage = {};
 };
+using LAMB = Optimizer<LAMBOptions>;
 
 enum class LARSVariant : std::uint8_t { timm, optax };
 
@@ -124,5 +136,6 @@ struct LARSOptions {
   bool maximize = false;
   Storage storage = {};
 };
+using LARS = Optimizer<LARSOptions>;
 
 }  // namespace optimcore

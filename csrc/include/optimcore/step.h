@@ -33,7 +33,8 @@ struct StateSpec {
   /// For each int8 moment, which must be dense in its weight's axis order: a contiguous, 1-d
   /// tensor with an entry for every block, the last of which may be short.
   std::array<std::optional<Slot>, kMaxMoments> scales;
-  std::optional<Slot> ema;  ///< It starts as a copy of the weight.
+  std::optional<Slot> ema;                        ///< It starts as a copy of the weight.
+  std::vector<std::optional<Slot>> scalars = {};  ///< Each is 0-d, and aligned.
 };
 
 template <class Options>
@@ -51,6 +52,7 @@ struct Parameter {
   std::size_t group = 0;         ///< Which hyperparameters it takes.
   std::array<std::optional<Tensor>, kMaxMoments> scales = {};
   std::optional<Tensor> ema = {};
+  std::vector<std::optional<Tensor>> scalars = {};
 };
 
 /// What holds for all parameters of a step. Results are written on the parameters' device.

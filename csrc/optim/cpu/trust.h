@@ -7,7 +7,8 @@
 
 namespace optimcore::detail::cpu {
 
-/// Each thread's share of a batch: a weight and its two moments then take 1.5 MB of its cache.
+/// Each thread's share of a cache block: a weight and its two moments then take 1.5 MB of its
+/// cache.
 inline constexpr std::int64_t kCacheBlockPerThread = 131072;
 
 /// All threads wait for the slowest after each pass, so they take little at a time.
@@ -20,11 +21,11 @@ inline std::int64_t largest_unshared(std::int64_t elements, int threads) {
   return share < kCacheBlockPerThread ? -1 : std::min(share / 3, 4 * kCacheBlockPerThread);
 }
 
-/// `shared` is the step's pass without those tensors. All threads take it, a batch at a time.
+/// `shared` is the step's pass without those tensors. All threads take it, a cache block at a time.
 template <class Rule, class Policy>
-void step_cache_blocked(const TrustStep<Rule, Policy>& step, const Pass<kStepOperands>& shared,
-                        int threads) {
-  const auto take = [&](const Pass<kStepOperands>& pass, EntryRange entries, Split split) {
+void step_cache_blocked(const TrustStep<Rule, Policy>& step,
+                        const Pass<kStepOperands<Rule>>& shared, int threads) {
+  const auto take = [&](const Pass<kStepOperands<Rule>>& pass, EntryRange entries, Split split) {
     reduce(step.advance, pass, step.sums, entries, split);
     for (std::uint32_t entry = entries.begin; entry < entries.end; ++entry)
       step.trust_ratio(0, entry);

@@ -24,11 +24,12 @@ struct OnChipScratch {
 template <class Rule>
 std::int64_t on_chip_capacity();
 
-constexpr bool fits_on_chip(const TensorEntry<kStepOperands>& entry, std::int64_t capacity) {
+template <int N>
+constexpr bool fits_on_chip(const TensorEntry<N>& entry, std::int64_t capacity) {
   return entry.count <= capacity && entry.dtype[kWeight] != DType::float64;
 }
 
-/// Takes the first pass and settles the ratio of every entry, and finishes those that fit.
+/// Takes the first pass and computes the ratio of every entry, and finishes those that fit.
 template <class Rule>
 void step_on_chip(const TrustStep<Rule>& step, const OnChipScratch& scratch, void* stream);
 

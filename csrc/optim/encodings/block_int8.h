@@ -1,7 +1,7 @@
-// int8 state, as docs/checkpoints.md describes it.
+// Block-quantised int8 state, as docs/checkpoints.md describes it.
 //
-// A value's level is its float32 exponent and first three fraction bits. A block keeps its top
-// level, and each code counts up to that. All blocks use the same grid, so a change of top moves
+// A value's level is its float32 exponent and first three fraction bits. A block's scale is its top
+// level, and each code counts up to that. All blocks use the same grid, so a change of scale moves
 // no value that stays in range.
 #pragma once
 
@@ -10,40 +10,48 @@
 
 namespace optimcore::detail {
 
-template <bool kSquare>
-struct Code {
-  static constexpr int kDropped = 20;
-  /// The code of the top level. Zero is zero.
-  static constexpr std::uint32_t kTop = kSquare ? 255 : 127;
+struct BlockInt8Encoding {
+  static constexpr DType kDType = DType::int8;
+  static constexpr DType kScaleDType = DType::int16;
+  static constexpr int kBlock = kStateBlock;
 
-  template <class At>
-  static OPTIMCORE_DEVICE_INLINE auto load(const At& at, int operand, const std::uint16_t* tops) {
+  /// Dequantises.
+  template <bool kSquare, class At>
+  static OPTIMCORE_DEVICE_INLINE auto load(const At& at, int operand, const std::uint16_t* scales) {
     const auto byte = at.read_bytes(operand);
     const auto code = kSquare ? byte : byte & 0x7FU;
-    const auto size = select(code == 0U, code,
-                             (code + base(at.template per_block<kStateBlock>(tops))) << kDropped);
+    const auto level = code + base<kSquare>(at.template per_block<kBlock>(scales));
+    const auto size = select(code == 0U, code, level << kDropped);
     return as_floats(kSquare ? size : size | ((byte << 24) & 0x80000000U));
   }
 
-  template <class At, class Bits>
-  static OPTIMCORE_DEVICE_INLINE void store(const At& at, int operand, std::uint16_t* tops,
-                                            typename At::V x, const Noise<Bits>& noise) {
+  /// Quantises.
+  template <bool kSquare, class At, class Rounding>
+  static OPTIMCORE_DEVICE_INLINE void store(const At& at, int operand, std::uint16_t* scales,
+                                            typename At::V x, const Rounding& noise) {
+    using Bits = decltype(as_bits(x));
     const Bits bits = as_bits(at.without_padding(x));
     // Infinity and NaN are levels like any other, once noise cannot carry a NaN into the sign.
     const Bits size = smaller(kSquare ? bits : bits & 0x7FFFFFFFU, Bits(0x7FC00000U));
     const Bits level = (size + noise.draw(operand, kDropped)) >> kDropped;
-    at.template write_blocks<kStateBlock>(
-        operand, tops, level, bits, [](Bits own, Bits sign, Bits top) {
-          // Below the range a square stays at the least code, as something may be divided by it.
-          if (kSquare) return smaller(larger(own, base(top) + 1U) - base(top), own);
-          return (larger(own, base(top)) - base(top)) | ((sign >> 24) & 0x80U);
-        });
+    const auto encode = [](Bits own, Bits sign, Bits top) {
+      const Bits zero = base<kSquare>(top);
+      // Below the range a square stays at the least code, as something may be divided by it.
+      if (kSquare) return smaller(larger(own, zero + 1U) - zero, own);
+      return (larger(own, zero) - zero) | ((sign >> 24) & 0x80U);
+    };
+    at.template write_blocks<kBlock>(operand, scales, level, bits, encode);
   }
 
  private:
-  template <class Bits>
+  /// The fraction bits that a level lacks.
+  static constexpr int kDropped = 20;
+
+  /// The level that codes count from.
+  template <bool kSquare, class Bits>
   static OPTIMCORE_DEVICE_INLINE Bits base(Bits top) {
-    return larger(top, Bits(kTop)) - kTop;
+    constexpr std::uint32_t kTopCode = kSquare ? 255 : 127;
+    return larger(top, Bits(kTopCode)) - kTopCode;
   }
 };
 

@@ -12,9 +12,13 @@ OPTIMCORE_DEVICE_INLINE std::uint64_t scramble(std::uint64_t x) {
   return x ^ (x >> 31);
 }
 
+/// The key for one parameter in one step. `Noise` adds its low half to each index, so adding a
+/// shard's `first_index` there gives the shard the noise of its place in the whole tensor.
 OPTIMCORE_DEVICE_INLINE std::uint64_t noise_key(std::uint64_t seed, std::uint64_t step,
-                                                std::uint64_t position) {
-  return scramble(scramble(scramble(seed + 0x9E3779B97F4A7C15U) + step) + position);
+                                                std::uint64_t position, std::uint32_t first_index) {
+  const std::uint64_t key =
+      scramble(scramble(scramble(seed + 0x9E3779B97F4A7C15U) + step) + position);
+  return (key >> 32 << 32) | static_cast<std::uint32_t>(key + first_index);
 }
 
 /// The noise of some elements in one step. Under a random key each draw is exactly uniform.
@@ -36,14 +40,14 @@ class Noise {
 };
 
 /// One of the two bfloat16 values around `x`, such that their mean is `x`.
-template <class V, class Bits>
-OPTIMCORE_DEVICE_INLINE V round_to_bfloat(V x, const Noise<Bits>& noise, int operand) {
+template <class V, class Rounding>
+OPTIMCORE_DEVICE_INLINE V round_to_bfloat(V x, const Rounding& noise, int operand) {
   return as_floats((roundable_bits(x) + noise.draw(operand, 16)) & 0xFFFF0000U);
 }
 
 /// The same for float16.
-template <class V, class Bits>
-OPTIMCORE_DEVICE_INLINE V round_to_half(V x, const Noise<Bits>& noise, int operand) {
+template <class V, class Rounding>
+OPTIMCORE_DEVICE_INLINE V round_to_half(V x, const Rounding& noise, int operand) {
   // Subnormal values are lifted among the least normal ones, which have the same spacing.
   const V lift = select(abs(x) < 0x1p-14F, V(0x1p-14F), V(0));
   const V size = as_floats((roundable_bits(abs(x) + lift) + noise.draw(operand, 13)) & 0xFFFFE000U);

@@ -5,26 +5,26 @@
 
 namespace optimcore::detail {
 
-struct Adagrad {
+struct Adagrad : RuleDefaults {
   using Options = AdagradOptions;
   static constexpr const char* name = "Adagrad";
-  static constexpr int kMoments = 1;
 
-  static void fields(Options& o, auto&& field) {
-    field("lr", o.lr, kNonNegative);
+  static void fields(const Options& o, auto&& field) {
     field("lr_decay", o.lr_decay, kNonNegative);
     field("weight_decay", o.weight_decay, kNonNegative);
     field("initial_accumulator_value", o.initial_accumulator_value, kNonNegative);
     field("eps", o.eps, kNonNegative);
-    field("maximize", o.maximize);
   }
 
-  static MomentNames moments(const Options& /*o*/) { return {"sum"}; }
-  static constexpr bool is_square(int /*k*/) { return true; }
+  static constexpr auto moments(const Options& o) {
+    return std::array{
+        SlotSpec{.name = "sum", .square = true, .initial = o.initial_accumulator_value}};
+  }
 
   template <class T>
   struct Coefficients {
     T lr, eps, decay, initial;
+    T initial_as_stored;  ///< What a new `sum` holds if it was filled in, which bfloat16 rounds.
     bool first;
   };
 
@@ -36,14 +36,22 @@ struct Adagrad {
     c.decay = o.weight_decay;
     c.initial = o.initial_accumulator_value;
     c.first = t == 1;
+    std::uint16_t rounded = 0;
+    if (c.first && o.storage.state_dtype == StateDType::bfloat16)
+      write_at(&rounded, DType::bfloat16, c.initial);
+    c.initial_as_stored = read_at(&rounded, DType::bfloat16);
   }
 
   template <class V, class T>
-  static OPTIMCORE_DEVICE_INLINE void update(V& p, V g, Moments<V>& state,
-                                             const Coefficients<T>& c) {
+  static OPTIMCORE_DEVICE_INLINE V update(V p, V g, auto& state, const Coefficients<T>& c) {
     g = add_decay(g, p, c.decay);
-    state[0] = (c.first ? V(c.initial) : state[0]) + g * g;
-    p = p - c.lr * (g / (sqrt(state[0]) + c.eps));
+    auto& [sum] = state;
+    if (c.first) {
+      sum = select(sum == c.initial_as_stored, V(0), sum);
+      sum = select(sum == T(0), V(c.initial), sum);
+    }
+    sum = sum + g * g;
+    return c.lr * (g / (sqrt(sum) + c.eps));
   }
 };
 

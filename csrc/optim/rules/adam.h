@@ -1,60 +1,71 @@
-// Adam (Kingma and Ba), AMSGrad (Reddi et al.) and AdamW (Loshchilov and Hutter).
+// Adam (Kingma and Ba), and AMSGrad (Reddi et al.).
 #pragma once
 
 #include "optim/rules/rule.h"
 
 namespace optimcore::detail {
 
-/// Adam's two moments, and their bias-corrected quotient.
+/// Algorithm 1 of the paper, which Adam's relatives build on.
 template <class T>
 struct AdamMoments {
-  Average<T> first, second;
-  T first_correction, root_correction, eps;
+  MovingAverage<T> beta1, beta2;
+  T m_correction;       ///< lr / (1 - β1^t)
+  T root_v_correction;  ///< √(1 / (1 - β2^t))
+  T eps;
 
-  /// The results come multiplied by `scale`.
   template <class Options>
-  OPTIMCORE_DEVICE_INLINE void set(const Options& o, std::int64_t t, double scale) {
-    first.set(o.betas[0]);
-    second.set(o.betas[1]);
-    first_correction = scale * bias_correction(o.betas[0], t);
-    root_correction = ::sqrt(bias_correction(o.betas[1], t));
+  OPTIMCORE_DEVICE_INLINE void set(const Options& o, std::int64_t t, double lr) {
+    beta1.set(o.betas[0]);
+    beta2.set(o.betas[1]);
+    m_correction = lr * bias_correction(o.betas[0], t);
+    root_v_correction = ::sqrt(bias_correction(o.betas[1], t));
     eps = o.eps;
   }
+
   template <class V>
   OPTIMCORE_DEVICE_INLINE void advance(V& m, V& v, V g) const {
-    m = first.of(m, g);
-    v = second.of_square(v, g);
+    m = beta1.of(m, g);         // m = β1 m + (1 - β1) g
+    v = beta2.of_square(v, g);  // v = β2 v + (1 - β2) g²
   }
+  /// lr m̂
   template <class V>
-  OPTIMCORE_DEVICE_INLINE V mean(V m) const {
-    return first_correction * m;
+  OPTIMCORE_DEVICE_INLINE V m_hat(V m) const {
+    return m_correction * m;
   }
+  /// √v̂ + ε
   template <class V>
-  OPTIMCORE_DEVICE_INLINE V quotient(V m, V v) const {
-    return mean(m) / multiply_add(sqrt(v), V(root_correction), V(eps));
+  OPTIMCORE_DEVICE_INLINE V denominator(V v) const {
+    return multiply_add(sqrt(v), V(root_v_correction), V(eps));
+  }
+  /// lr m̂ / (√v̂ + ε)
+  template <class V>
+  OPTIMCORE_DEVICE_INLINE V step(V m, V v) const {
+    return m_hat(m) / denominator(v);
   }
 };
 
+/// Weight decay is added to the gradient, or if `kDecoupled` to the step.
 template <class PublicOptions, bool kDecoupled>
-struct AdamRule {
+struct AdamRule : RuleDefaults {
   using Options = PublicOptions;
-  static constexpr const char* name = kDecoupled ? "AdamW" : "Adam";
-  static constexpr int kMoments = 3;
 
-  static void fields(Options& o, auto&& field) {
-    field("lr", o.lr, kNonNegative);
+  static void fields(const Options& o, auto&& field) {
     field("betas", o.betas, kBelowOne);
     field("eps", o.eps, kNonNegative);
     field("weight_decay", o.weight_decay, kNonNegative);
     field("amsgrad", o.amsgrad);
-    field("maximize", o.maximize);
   }
 
-  static MomentNames moments(const Options& o) {
-    return {"exp_avg", "exp_avg_sq", o.amsgrad ? "max_exp_avg_sq" : nullptr};
+  static constexpr auto moments(const Options& o) {
+    return std::array{SlotSpec{"exp_avg"}, SlotSpec{.name = "exp_avg_sq", .square = true},
+                      SlotSpec{.name = "max_exp_avg_sq", .square = true, .used_if = o.amsgrad}};
   }
 
-  static constexpr bool is_square(int k) { return k > 0; }
+  static const char* caveat(const Options& o) {
+    if (!o.amsgrad || o.storage.state_dtype != StateDType::int8) return nullptr;
+    return "amsgrad keeps the peaks of int8 state's rounding noise, so its steps shrink: to 0.81 "
+           "of float32's after 30,000 steps. Use state_dtype='bfloat16'";
+  }
 
   template <class T>
   struct Coefficients {
@@ -72,18 +83,18 @@ struct AdamRule {
   }
 
   template <class V, class T>
-  static OPTIMCORE_DEVICE_INLINE void update(V& p, V g, Moments<V>& state,
-                                             const Coefficients<T>& c) {
+  static OPTIMCORE_DEVICE_INLINE V update(V p, V g, auto& state, const Coefficients<T>& c) {
     auto& [m, v, v_max] = state;
     if (!kDecoupled) g = add_decay(g, p, c.decay);
     c.adam.advance(m, v, g);
     v_max = c.amsgrad ? maximum(v_max, v) : V(v);
-    const V move = c.adam.quotient(m, v_max);
-    p = p - (kDecoupled ? add_decay(move, p, c.decay) : move);
+    const V step = c.adam.step(m, v_max);
+    return kDecoupled ? add_decay(step, p, c.decay) : step;
   }
 };
 
-using Adam = AdamRule<AdamOptions, false>;
-using AdamW = AdamRule<AdamWOptions, true>;
+struct Adam : AdamRule<AdamOptions, false> {
+  static constexpr const char* name = "Adam";
+};
 
 }  // namespace optimcore::detail

@@ -6,27 +6,23 @@
 
 namespace optimcore::detail {
 
-struct LAMB {
+struct LAMB : RuleDefaults {
   using Options = LAMBOptions;
   static constexpr const char* name = "LAMB";
-  static constexpr int kMoments = 2;
 
-  static void fields(Options& o, auto&& field) {
-    field("lr", o.lr, kNonNegative);
+  static void fields(const Options& o, auto&& field) {
     field("betas", o.betas, kBelowOne);
     field("eps", o.eps, kNonNegative);
     field("weight_decay", o.weight_decay, kNonNegative);
     field("max_trust_ratio", o.max_trust_ratio, kCap);
     field("adapt", o.adapt, kAdaptNames);
     field("use_adam", o.use_adam);
-    field("maximize", o.maximize);
   }
 
-  static MomentNames moments(const Options& o) {
-    return {"exp_avg", o.use_adam ? "exp_avg_sq" : nullptr};
+  static constexpr auto moments(const Options& o) {
+    return std::array{SlotSpec{"exp_avg"},
+                      SlotSpec{.name = "exp_avg_sq", .square = true, .used_if = o.use_adam}};
   }
-
-  static constexpr bool is_square(int k) { return k > 0; }
 
   template <class T>
   struct Coefficients {
@@ -45,14 +41,14 @@ struct LAMB {
   }
 
   template <class V, class T>
-  static OPTIMCORE_DEVICE_INLINE void advance(V g, Moments<V>& state, const Coefficients<T>& c) {
+  static OPTIMCORE_DEVICE_INLINE void advance(V g, auto& state, const Coefficients<T>& c) {
     c.adam.advance(state[0], state[1], g);
   }
 
   template <class V, class T>
-  static OPTIMCORE_DEVICE_INLINE V direction(V p, V /*g*/, const Moments<V>& state,
+  static OPTIMCORE_DEVICE_INLINE V direction(V p, V /*g*/, const auto& state,
                                              const Coefficients<T>& c) {
-    const V u = c.use_adam ? c.adam.quotient(state[0], state[1]) : c.adam.mean(state[0]);
+    const V u = c.use_adam ? c.adam.step(state[0], state[1]) : c.adam.m_hat(state[0]);
     return add_decay(u, p, c.decay);
   }
 
@@ -63,9 +59,9 @@ struct LAMB {
   }
 
   template <class V, class T>
-  static OPTIMCORE_DEVICE_INLINE void finish(V& p, V u, Moments<V>& /*state*/,
-                                             const Coefficients<T>& c, T ratio) {
-    p = p - c.lr * ratio * u;
+  static OPTIMCORE_DEVICE_INLINE V finish(V /*p*/, V u, auto& /*state*/, const Coefficients<T>& c,
+                                          T ratio) {
+    return c.lr * ratio * u;
   }
 };
 

@@ -6,13 +6,12 @@
 
 namespace optimcore::detail {
 
-struct LARS {
+struct LARS : RuleDefaults {
   using Options = LARSOptions;
   static constexpr const char* name = "LARS";
-  static constexpr int kMoments = 1;
+  static constexpr bool kUsesCount = false;
 
-  static void fields(Options& o, auto&& field) {
-    field("lr", o.lr, kNonNegative);
+  static void fields(const Options& o, auto&& field) {
     field("momentum", o.momentum, kNonNegative);
     field("weight_decay", o.weight_decay, kNonNegative);
     field("trust_coefficient", o.trust_coefficient, kPositive);
@@ -21,7 +20,6 @@ struct LARS {
     field("adapt", o.adapt, kAdaptNames);
     field("trust_clip", o.trust_clip);
     field("variant", o.variant, std::array{"timm", "optax"});
-    field("maximize", o.maximize);
   }
 
   static const char* conflict(const Options& o) {
@@ -31,12 +29,12 @@ struct LARS {
   }
 
   // optax's buffer has the learning rate in it, so a checkpoint must not pass for the other's.
-  static MomentNames moments(const Options& o) {
-    if (o.momentum == 0) return {};
-    return {o.variant == LARSVariant::optax ? "trace" : "momentum_buffer"};
+  static constexpr auto moments(const Options& o) {
+    return std::array{
+        SlotSpec{.name = o.variant == LARSVariant::optax ? "trace" : "momentum_buffer",
+                 .used_if = o.momentum != 0,
+                 .from_first_gradient = o.variant == LARSVariant::timm}};
   }
-
-  static constexpr bool is_square(int /*k*/) { return false; }
 
   // The forms differ in whether decay and the learning rate come early or late.
   template <class T>
@@ -57,7 +55,7 @@ struct LARS {
   }
 
   template <class V, class T>
-  static OPTIMCORE_DEVICE_INLINE V direction(V p, V g, const Moments<V>& /*state*/,
+  static OPTIMCORE_DEVICE_INLINE V direction(V p, V g, const auto& /*state*/,
                                              const Coefficients<T>& c) {
     return add_decay(g, p, c.early_decay);
   }
@@ -73,10 +71,10 @@ struct LARS {
   }
 
   template <class V, class T>
-  static OPTIMCORE_DEVICE_INLINE void finish(V& p, V u, Moments<V>& state, const Coefficients<T>& c,
-                                             T ratio) {
+  static OPTIMCORE_DEVICE_INLINE V finish(V p, V u, auto& state, const Coefficients<T>& c,
+                                          T ratio) {
     const V scaled = c.early_lr * ratio * add_decay(u, p, c.late_decay);
-    p = p - c.late_lr * c.momentum.follow(state[0], scaled);
+    return c.late_lr * c.momentum.follow(state[0], scaled);
   }
 };
 

@@ -1,39 +1,23 @@
-// Every rule. The backends, the C++ API and the bindings are instantiated from this list.
+// Every rule, and its kind of stages. The build compiles rules/<its name in lower case>.h once for
+// each backend, and the C++ classes and the schemas are generated from this list.
 #pragma once
 
-#include "optim/rules/adagrad.h"
-#include "optim/rules/adam.h"
-#include "optim/rules/lamb.h"
-#include "optim/rules/lars.h"
-#include "optim/rules/lion.h"
-#include "optim/rules/rmsprop.h"
-#include "optim/rules/sgd.h"
+#include "optim/schema.h"
 
-#define OPTIMCORE_ELEMENTWISE_RULES(X) \
-  X(Adam)                              \
-  X(AdamW)                             \
-  X(SGD)                               \
-  X(Lion)                              \
-  X(RMSprop)                           \
-  X(Adagrad)
-
-#define OPTIMCORE_TRUST_RULES(X) \
-  X(LAMB)                        \
-  X(LARS)
-
-#define OPTIMCORE_RULES(X) OPTIMCORE_ELEMENTWISE_RULES(X) OPTIMCORE_TRUST_RULES(X)
+#define OPTIMCORE_RULES(X) \
+  X(Adagrad, ELEMENTWISE)  \
+  X(Adam, ELEMENTWISE)     \
+  X(AdamW, ELEMENTWISE)    \
+  X(LAMB, TRUST_RATIO)     \
+  X(LARS, TRUST_RATIO)     \
+  X(Lion, ELEMENTWISE)     \
+  X(RMSprop, ELEMENTWISE)  \
+  X(SGD, ELEMENTWISE)
 
 namespace optimcore::detail {
 
-template <class Options>
-struct RuleFor;
-
-#define OPTIMCORE_DEFINE_RULE_FOR(Rule) \
-  template <>                           \
-  struct RuleFor<Rule::Options> {       \
-    using type = Rule;                  \
-  };
-OPTIMCORE_RULES(OPTIMCORE_DEFINE_RULE_FOR)
-#undef OPTIMCORE_DEFINE_RULE_FOR
+#define OPTIMCORE_DECLARE_SCHEMA(Rule, kind) const Schema& schema_of(const Rule##Options&);
+OPTIMCORE_RULES(OPTIMCORE_DECLARE_SCHEMA)
+#undef OPTIMCORE_DECLARE_SCHEMA
 
 }  // namespace optimcore::detail

@@ -5,19 +5,17 @@
 
 namespace optimcore::detail {
 
-struct RMSprop {
+struct RMSprop : RuleDefaults {
   using Options = RMSpropOptions;
   static constexpr const char* name = "RMSprop";
-  static constexpr int kMoments = 3;
+  static constexpr bool kUsesCount = false;
 
-  static void fields(Options& o, auto&& field) {
-    field("lr", o.lr, kNonNegative);
+  static void fields(const Options& o, auto&& field) {
     field("alpha", o.alpha, kFraction);
     field("eps", o.eps, kNonNegative);
     field("weight_decay", o.weight_decay, kNonNegative);
     field("momentum", o.momentum, kNonNegative);
     field("centered", o.centered);
-    field("maximize", o.maximize);
   }
 
   static const char* conflict(const Options& o) {
@@ -25,15 +23,16 @@ struct RMSprop {
     return "centered subtracts two moments, for which int8 state is too coarse";
   }
 
-  static MomentNames moments(const Options& o) {
-    return {"square_avg", o.momentum != 0 ? "momentum_buffer" : nullptr,
-            o.centered ? "grad_avg" : nullptr};
+  // The variance is the difference of two averages. Rounded, it could come out as zero.
+  static constexpr auto moments(const Options& o) {
+    return std::array{SlotSpec{.name = "square_avg", .square = true, .compressible = !o.centered},
+                      SlotSpec{.name = "momentum_buffer", .used_if = o.momentum != 0},
+                      SlotSpec{.name = "grad_avg", .used_if = o.centered, .compressible = false}};
   }
-  static constexpr bool is_square(int k) { return k == 0; }
 
   template <class T>
   struct Coefficients {
-    Average<T> average;
+    MovingAverage<T> average;
     T lr, eps, decay, momentum;
     bool centered;
   };
@@ -50,8 +49,7 @@ struct RMSprop {
   }
 
   template <class V, class T>
-  static OPTIMCORE_DEVICE_INLINE void update(V& p, V g, Moments<V>& state,
-                                             const Coefficients<T>& c) {
+  static OPTIMCORE_DEVICE_INLINE V update(V p, V g, auto& state, const Coefficients<T>& c) {
     auto& [square, buffer, mean] = state;
     g = add_decay(g, p, c.decay);
     V variance = square = c.average.of_square(square, g);
@@ -61,7 +59,7 @@ struct RMSprop {
       variance = select(variance < T(0), V(0), variance);
     }
     buffer = c.momentum * buffer + g / (sqrt(variance) + c.eps);
-    p = p - c.lr * buffer;
+    return c.lr * buffer;
   }
 };
 

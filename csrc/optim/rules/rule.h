@@ -1,32 +1,47 @@
-// What a rule is made of. A rule is a struct with:
+// What a rule is made of. It is a struct that derives from `RuleDefaults`, with:
 //
-//   Options, name        its public hyperparameters, and its name in messages and checkpoints
-//   kMoments             the most state tensors that it keeps
-//   fields(o, field)     each hyperparameter's name, and its valid range or its choices' names
-//   conflict(o)          why a combination of them is invalid, or null (optional)
-//   moments(o)           the name of each state tensor that these options need, else null
-//   is_square(k)         whether moment k is never negative, which int8 state makes use of
-//   Coefficients<T>      what the formula needs, in the precision T that it runs in
-//   prepare(c, o, lr, t) fills them in for one tensor's step t (from 1), computing in double
-//   update(p, g, s, c)   the formula, on lanes V of weights, gradients and moments
+//   Options, name         its public hyperparameters, and its name in messages and checkpoints
+//   fields(o, field)      the name of each hyperparameter but `lr`, `maximize` and `storage`, with
+//                         its valid range or its choices' names
+//   moments(o)            a `SlotSpec` for each tensor of state with a value for each weight
+//   Coefficients<T>       what the formula needs, in the precision T that it runs in
+//   prepare(c, o, lr, t)  fills those in for one tensor's step t (from 1), computing in double
+//   update(p, g, s, c)    the formula. From vectors V of weights and gradients it moves the moments
+//                         `s`, and returns what to subtract from the weights.
 //
-// V has the arithmetic and comparison operators, sqrt, abs, multiply_add(a, b, c) and
-// select(mask, yes, no).
+// V has the arithmetic and comparison operators, sqrt, abs, maximum, multiply_add(a, b, c) and
+// select(mask, yes, no). A rule with a square among its moments must have the option `eps`.
 #pragma once
 
 #include <array>
-#include <cmath>
 #include <cstdint>
-#include <limits>
 
 #include "backend/scalars.h"
-#include "optimcore/step.h"
+#include "optim/slots.h"
 
 namespace optimcore::detail {
 
-template <class V>
-using Moments = std::array<V, kMaxMoments>;
-using MomentNames = Moments<const char*>;
+/// The parts that most rules do without.
+struct RuleDefaults {
+  /// False if the formula asks no more of `t` than whether it is 1. Checkpoints may then lack it.
+  static constexpr bool kUsesCount = true;
+
+  /// Slots with shapes of their own. `prepare` then gets their addresses as a fifth argument.
+  static constexpr std::array<SlotSpec, 0> statistics(const auto& /*o*/) { return {}; }
+  /// Why these options cannot be used together.
+  static const char* conflict(const auto& /*o*/) { return nullptr; }
+  /// What a user of these options should be warned of.
+  static const char* caveat(const auto& /*o*/) { return nullptr; }
+};
+
+template <class Rule>
+inline constexpr int kMomentCount = Rule::moments({}).size();
+template <class Rule>
+inline constexpr int kStatisticCount = Rule::statistics(typename Rule::Options{}).size();
+template <class Rule, int k>
+inline constexpr bool kIsSquare = Rule::moments({})[k].square;
+template <class Rule>
+inline constexpr bool kHasSquare = std::ranges::any_of(Rule::moments({}), &SlotSpec::square);
 
 /// `x + decay * p`; without decay, `x` whatever `p` holds.
 template <class V, class T>
@@ -34,9 +49,9 @@ OPTIMCORE_DEVICE_INLINE V add_decay(V x, V p, T decay) {
   return decay != 0 ? multiply_add(V(decay), p, x) : x;
 }
 
-/// The running average `beta * average + (1 - beta) * sample`.
+/// The exponential moving average `beta * average + (1 - beta) * sample`.
 template <class T>
-struct Average {
+struct MovingAverage {
   T keep;
   T take;
 
@@ -54,7 +69,7 @@ struct Average {
   }
 };
 
-/// What undoes a running average's bias towards its zero start, after `t` samples.
+/// What undoes a moving average's bias towards its zero start, after `t` samples.
 OPTIMCORE_DEVICE_INLINE double bias_correction(double beta, std::int64_t t) {
   // By squaring, which is several times quicker than `pow`: every tensor has its own `t`.
   double power = 1;

@@ -23,18 +23,16 @@ struct Momentum {
   }
 };
 
-struct SGD {
+struct SGD : RuleDefaults {
   using Options = SGDOptions;
   static constexpr const char* name = "SGD";
-  static constexpr int kMoments = 1;
+  static constexpr bool kUsesCount = false;
 
-  static void fields(Options& o, auto&& field) {
-    field("lr", o.lr, kNonNegative);
+  static void fields(const Options& o, auto&& field) {
     field("momentum", o.momentum, kNonNegative);
     field("dampening", o.dampening, kFraction);
     field("weight_decay", o.weight_decay, kNonNegative);
     field("nesterov", o.nesterov);
-    field("maximize", o.maximize);
   }
 
   static const char* conflict(const Options& o) {
@@ -42,11 +40,10 @@ struct SGD {
     return invalid ? "nesterov needs momentum above 0 and no dampening" : nullptr;
   }
 
-  static MomentNames moments(const Options& o) {
-    return {o.momentum != 0 ? "momentum_buffer" : nullptr};
+  static constexpr auto moments(const Options& o) {
+    return std::array{SlotSpec{
+        .name = "momentum_buffer", .used_if = o.momentum != 0, .from_first_gradient = true}};
   }
-
-  static constexpr bool is_square(int /*k*/) { return false; }
 
   template <class T>
   struct Coefficients {
@@ -64,9 +61,8 @@ struct SGD {
   }
 
   template <class V, class T>
-  static OPTIMCORE_DEVICE_INLINE void update(V& p, V g, Moments<V>& state,
-                                             const Coefficients<T>& c) {
-    p = p - c.lr * c.momentum.follow(state[0], add_decay(g, p, c.decay));
+  static OPTIMCORE_DEVICE_INLINE V update(V p, V g, auto& state, const Coefficients<T>& c) {
+    return c.lr * c.momentum.follow(state[0], add_decay(g, p, c.decay));
   }
 };
 

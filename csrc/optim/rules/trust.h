@@ -4,7 +4,7 @@
 //   advance(g, s, c)              moves the moments in the first pass (optional)
 //   direction(p, g, s, c)         what is measured beside the weight
 //   ratio(o, lr, weight, size)    the ratio, from the norms of the weight and of the direction
-//   finish(p, u, s, c, ratio)     the second pass, along direction u
+//   finish(p, u, s, c, ratio)     the second pass: what to subtract, along direction u
 //
 // A rule with `advance` gets no gradient in the second pass, and its moments are then read-only.
 // One without gets no moments in the first.
@@ -13,9 +13,6 @@
 #include "optim/rules/rule.h"
 
 namespace optimcore::detail {
-
-template <class Rule>
-concept TrustRule = requires { &Rule::ratio; };
 
 inline constexpr std::array kAdaptNames = {"always", "decayed", "never"};
 

@@ -22,21 +22,23 @@ Composed = Callable[[Array, list[Array], list[Array]], list[Array]]
 
 
 def _transformation(
-    name: str,
-    argument: str,
-    limit: Number,
-    composed: Composed,
-    eps: float | None = None,
-    axis: Axis = None,
+    name: str, limit: Number, composed: Composed, eps: float | None = None, axis: Axis = None
 ) -> Any:
     """With `eps` it is the adaptive clip."""
-    _ffi.non_negative(f"{name}: {argument}", limit)
+
+    def encoded_axes(params: list[Array]) -> list[int]:
+        return _core.unit_axes(params[0].shape, axis)[0] if params else [0]
+
+    def check(grads: list[Array], params: list[Array], paths: list[str]) -> None:
+        inputs = [_ffi.known(limit), *grads, *params]
+        _ffi.check(name, inputs, grads, [eps or 0], encoded_axes(params), paths)
+
+    check([], [], [])
 
     @jax.custom_jvp
     def fused(limit: Array, grads: list[Array], params: list[Array]) -> list[Array]:
-        encoded = [_core.unit_axes(p.shape, axis)[0] for p in params]
         parts: Sequence[slice] = (
-            [slice(None)] if name == "clip_by_global_norm" else list(_ffi.batches(len(grads)))
+            [slice(None)] if name == "clip_by_global_norm" else list(_ffi.calls_for(len(grads)))
         )
         return [
             clipped
@@ -46,7 +48,7 @@ def _transformation(
                 [limit, *grads[part], *params[part]],
                 grads[part],
                 [eps or 0],
-                encoded[0] if params else (),
+                encoded_axes(params),
             )
         ]
 
@@ -55,12 +57,13 @@ def _transformation(
     )
 
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
-        grads, structure = _ffi.flatten(f"{name}: updates", updates)
+        grads, structure, paths = flat = _ffi.flatten(name, "updates", updates)
         if eps is not None and params is None:
             raise ValueError(f"{name}: update needs params")
-        weights = [] if eps is None else _ffi.matching(f"{name}: params", params, grads, structure)
+        weights = [] if eps is None else _ffi.flatten(name, "params", params, flat).leaves
         if not grads:
             return updates, state
+        check(grads, weights, paths)
         form = fused if jax.device_count() == 1 else composed
         return structure.unflatten(form(jnp.asarray(limit, float), grads, weights)), state
 
@@ -79,7 +82,7 @@ def clip(max_delta: Number) -> Any:
     def composed(limit: Array, grads: list[Array], _: list[Array]) -> list[Array]:
         return [jnp.clip(g, -limit, limit).astype(g.dtype) for g in grads]
 
-    return _transformation("clip", "max_delta", max_delta, composed)
+    return _transformation("clip", max_delta, composed)
 
 
 def clip_by_global_norm(max_norm: Number) -> Any:
@@ -89,7 +92,7 @@ def clip_by_global_norm(max_norm: Number) -> Any:
         norm = global_norm(grads)
         return [_scaled(g, norm, limit) for g in grads]
 
-    return _transformation("clip_by_global_norm", "max_norm", max_norm, composed)
+    return _transformation("clip_by_global_norm", max_norm, composed)
 
 
 def clip_by_block_rms(threshold: Number) -> Any:
@@ -99,12 +102,12 @@ def clip_by_block_rms(threshold: Number) -> Any:
         norms = tensor_norms(grads, 2.0)
         return [_scaled(g, norms[i], limit * math.sqrt(g.size)) for i, g in enumerate(grads)]
 
-    return _transformation("clip_by_block_rms", "threshold", threshold, composed)
+    return _transformation("clip_by_block_rms", threshold, composed)
 
 
 def adaptive_grad_clip(clipping: Number, eps: float = 1e-3, axis: Axis = None) -> Any:
     """`optimcore.adaptive_grad_clip`, as an `optax.GradientTransformation`."""
-    _ffi.non_negative("adaptive_grad_clip: eps", _ffi.static("adaptive_grad_clip: eps", eps))
+    _ffi.static("adaptive_grad_clip: eps", eps)
 
     def composed(limit: Array, grads: list[Array], params: list[Array]) -> list[Array]:
         limits = (limit * jnp.maximum(unitwise_norm(p, axis), eps) for p in params)
@@ -113,4 +116,4 @@ def adaptive_grad_clip(clipping: Number, eps: float = 1e-3, axis: Axis = None) -
             for g, most in zip(grads, limits, strict=True)
         ]
 
-    return _transformation("adaptive_grad_clip", "clipping", clipping, composed, float(eps), axis)
+    return _transformation("adaptive_grad_clip", clipping, composed, float(eps), axis)

@@ -1,8 +1,8 @@
-"""Calls into the core, as csrc/bindings/xla describes them, and the checks that come first."""
+"""Calls into the core, as csrc/bindings/xla describes them, and dry runs that check them early."""
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,6 @@ if not hasattr(_core, "xla_handler"):
 
 # With the version, so that a compilation cache never serves another release's calls.
 _TARGETS = {False: f"optimcore_{_core.version}", True: f"optimcore_{_core.version}_replayable"}
-_FLOATS = ("float64", "float32", "float16", "bfloat16")
 #: XLA's time to compile a call grows faster than the number of its operands.
 _TENSORS_PER_CALL = 64
 
@@ -69,7 +68,35 @@ def call(
     )
 
 
-def batches(count: int) -> Iterator[slice]:
+def check(
+    operation: str,
+    inputs: Sequence[Array | Number],
+    outputs: Sequence[Any],
+    numbers: Sequence[float] = (),
+    integers: Sequence[int] = (),
+    paths: Sequence[str] = (),
+) -> None:
+    """Raises, while JAX traces, what that `call` would raise when it runs.
+
+    A traced number can be checked only then, and only on the CPU. Messages name the entries of a
+    list by their `paths`.
+    """
+
+    def abstract(x: Any) -> float | tuple[tuple[int, ...], str]:
+        return x if isinstance(x, float) else (x.shape, x.dtype.name)
+
+    given, results = list(map(abstract, inputs)), list(map(abstract, outputs))
+    _core.xla_dry_run(operation, given, results, numbers, integers, paths)
+
+
+def known(value: Number) -> Array | float:
+    """A limit or a rate for `check`: its value, unless it is traced or is no single number."""
+    is_known = np.ndim(value) == 0 and not isinstance(value, jax.core.Tracer)
+    return float(value) if is_known else jnp.asarray(value, float)
+
+
+def calls_for(count: int) -> Iterator[slice]:
+    """The part of a list of tensors that each call takes."""
     return (slice(i, i + _TENSORS_PER_CALL) for i in range(0, count, _TENSORS_PER_CALL))
 
 
@@ -78,30 +105,30 @@ def wide_dtype(*arrays: Array) -> Any:
     return np.dtype(np.float64 if any(x.dtype == np.float64 for x in arrays) else np.float32)
 
 
-def floating(where: str, value: Array) -> Array:
+def floating(operation: str, name: str, value: Array) -> Array:
     array = jnp.asarray(value)
-    if array.dtype.name not in _FLOATS:
-        raise TypeError(f"{where} must be float64, float32, float16 or bfloat16, got {array.dtype}")
+    _core.require_floating(operation, name, array.dtype.name)
     return array
 
 
-def flatten(where: str, tree: Tree) -> tuple[list[Array], Any]:
-    leaves, structure = jax.tree.flatten_with_path(tree)
-    return [floating(where + jax.tree_util.keystr(path), x) for path, x in leaves], structure
+class Flat(NamedTuple):
+    leaves: list[Array]
+    structure: Any
+    paths: list[str]
 
 
-def matching(where: str, tree: Tree, like: Sequence[Array], structure: Any) -> list[Array]:
-    """The leaves of a tree that must have this structure, and the shapes of `like`."""
-    leaves, own = flatten(where, tree)
-    if own != structure:
-        raise ValueError(f"{where} must have the structure {structure}, got {own}")
-    for (path, _), x, other in zip(jax.tree.leaves_with_path(tree), leaves, like, strict=True):
-        name = where + jax.tree_util.keystr(path)
-        if x.shape != other.shape:
-            raise ValueError(f"{name} must have shape {other.shape}, got {x.shape}")
-        if x.dtype != other.dtype and {x.itemsize, other.itemsize} != {2, 4}:
-            raise TypeError(f"{name} must be {other.dtype}, got {x.dtype}")
-    return leaves
+def flatten(operation: str, name: str, tree: Tree, like: Flat | None = None) -> Flat:
+    """A tree of floating arrays, which must have the structure of `like` if that is given."""
+    pairs, structure = jax.tree.flatten_with_path(tree)
+    if like is not None and structure != like.structure:
+        raise ValueError(
+            f"{operation}: {name} must have the structure {like.structure}, got {structure}"
+        )
+    paths = [jax.tree_util.keystr(path) for path, _ in pairs]
+    leaves = [
+        floating(operation, name + path, x) for path, (_, x) in zip(paths, pairs, strict=True)
+    ]
+    return Flat(leaves, structure, paths)
 
 
 def static(where: str, value: Number) -> Any:
@@ -111,12 +138,3 @@ def static(where: str, value: Number) -> Any:
             "with optax.inject_hyperparams, list it in static_args"
         )
     return value
-
-
-def non_negative(where: str, value: Number) -> Array:
-    """As a 0-d array. A traced one can be checked only when it runs, and only on the CPU."""
-    if np.shape(value) != ():
-        raise ValueError(f"{where} must be a single number, got shape {np.shape(value)}")
-    if not isinstance(value, jax.core.Tracer) and not float(value) >= 0:
-        raise ValueError(f"{where} must be at least 0, got {value}")
-    return jnp.asarray(value, float)

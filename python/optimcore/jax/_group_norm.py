@@ -21,11 +21,14 @@ class _Settings(NamedTuple):
     channel_axis: int
 
 
-def _local_forward(settings: _Settings, _: Axes, x: Array, *affine: Array) -> list[Array]:
-    statistic = jax.ShapeDtypeStruct((x.shape[0], settings.groups), _ffi.wide_dtype(x))
-    return _ffi.call(
-        "group_norm", [x, *affine], [x, statistic, statistic], settings[:1], settings[1:]
-    )
+def _forward_call(settings: _Settings, x: Array, *affine: Array) -> tuple[Any, ...]:
+    shape = (*x.shape[:1], max(settings.groups, 0))
+    statistic = jax.ShapeDtypeStruct(shape, _ffi.wide_dtype(x))
+    return "group_norm", [x, *affine], [x, statistic, statistic], settings[:1], settings[1:]
+
+
+def _local_forward(settings: _Settings, _: Axes, *arrays: Array) -> list[Array]:
+    return _ffi.call(*_forward_call(settings, *arrays))
 
 
 def _local_backward(settings: _Settings, axes: Axes, *arrays: Array) -> list[Array]:
@@ -74,31 +77,16 @@ def group_norm(
 
     It has a first derivative, in reverse mode.
     """
-    x = _ffi.floating("group_norm: x", x)
-    if not -x.ndim < channel_axis < x.ndim or channel_axis == 0:
-        raise ValueError(
-            f"group_norm: channel_axis must be an axis of {x.shape} after the first, "
-            f"got {channel_axis}"
-        )
-    channels = x.shape[channel_axis]
-    if num_groups < 1 or channels % num_groups:
-        raise ValueError(
-            f"group_norm: num_groups must be above 0 and divide the {channels} channels, "
-            f"got {num_groups}"
-        )
+    x = _ffi.floating("group_norm", "x", x)
     if activation not in (None, "silu"):
         raise ValueError(f"group_norm: activation must be None or 'silu', got {activation!r}")
-    _ffi.non_negative("group_norm: eps", _ffi.static("group_norm: eps", eps))
-    affine = []
-    for name, given, usual in (("weight", weight, 1.0), ("bias", bias, 0.0)):
-        value = (
-            jnp.full(channels, usual)
-            if given is None
-            else _ffi.floating(f"group_norm: {name}", given)
-        )
-        if value.shape != (channels,):
-            raise ValueError(f"group_norm: {name} must have shape {(channels,)}, got {value.shape}")
-        affine.append(value.astype(_ffi.wide_dtype(x)))
-    return _group_norm(
-        _Settings(float(eps), num_groups, activation == "silu", channel_axis), x, *affine
-    )
+    eps = float(_ffi.static("group_norm: eps", eps))
+    settings = _Settings(eps, num_groups, activation == "silu", channel_axis)
+    channels = x.shape[channel_axis:][:1]
+    affine = [
+        jnp.full(channels, usual) if given is None else _ffi.floating("group_norm", name, given)
+        for name, given, usual in (("weight", weight, 1.0), ("bias", bias, 0.0))
+    ]
+    arrays = x, *(value.astype(_ffi.wide_dtype(x)) for value in affine)
+    _ffi.check(*_forward_call(settings, *arrays))
+    return _group_norm(settings, *arrays)

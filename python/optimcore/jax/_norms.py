@@ -42,7 +42,7 @@ def _slope(x: Array, norm: Array, order: float) -> Array:
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
 def tensor_norms(arrays: list[Array], order: float) -> Array:
-    some = [arrays[part] for part in _ffi.batches(len(arrays))]
+    some = [arrays[part] for part in _ffi.calls_for(len(arrays))]
     return jnp.concatenate(
         [Sharded(_local_norms, (order,), own_names(xs), ((None,),))(*xs)[0] for xs in some]
     )
@@ -57,12 +57,12 @@ def _tensor_norms_jvp(order: float, primals: Any, tangents: Any) -> tuple[Array,
 
 def global_norm(updates: Tree, ord: float = 2) -> Array:
     """The norm of all arrays together. `ord` is any number above 0, or infinity."""
-    if not _ffi.static("global_norm: ord", ord) > 0:
-        raise ValueError(f"global_norm: ord must be above 0, got {ord}")
-    arrays, _ = _ffi.flatten("global_norm: updates", updates)
+    order = float(_ffi.static("global_norm: ord", ord))
+    _ffi.check("tensor_norms", [0.0], [jax.ShapeDtypeStruct((1,), jnp.float64)], [order])
+    arrays = _ffi.flatten("global_norm", "updates", updates).leaves
     if not arrays:
         return jnp.zeros((), jnp.float32)
-    return tensor_norms([tensor_norms(arrays, float(ord))], float(ord))[0]
+    return tensor_norms([tensor_norms(arrays, order)], order)[0]
 
 
 def _local_units(spanned: tuple[int, ...], axes: Axes, x: Array) -> list[Array]:
@@ -89,5 +89,5 @@ def _unit_norms_jvp(spanned: tuple[int, ...], primals: Any, tangents: Any) -> tu
 
 def unitwise_norm(x: Array, axis: Axis = None) -> Array:
     """`optimcore.unitwise_norm`."""
-    x = _ffi.floating("unitwise_norm: x", x)
+    x = _ffi.floating("unitwise_norm", "x", x)
     return _unit_norms(x, tuple(_core.unit_axes(x.shape, axis)[1]))

@@ -8,7 +8,7 @@ from typing import Any
 
 from .._types import Number
 from . import _ffi
-from ._step import Stepper, Transformation
+from ._step import Optimizer, Transformation
 
 #: optax's options that the core lacks. Only their defaults, all false, are accepted.
 _LACKING = ("eps_root", "mu_dtype", "accumulator_dtype")
@@ -38,7 +38,7 @@ def _make(rule: str, arguments: dict[str, Any], **fixed: Any) -> Transformation:
         options["betas"] = options.pop("b1"), options.pop("b2")
     if "momentum" in options and not options["momentum"]:
         options.update(momentum=0, nesterov=False)
-    return Stepper(rule, own[0], options | fixed, own[1], bool(own[2]), masks).transformation()
+    return Optimizer(rule, own[0], options | fixed, own[1], bool(own[2]), masks).transformation()
 
 
 def adam(

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from .. import _core
+from .._slots import as_slots
 from .._types import Array, Number, Tree
 from . import _ffi
 from ._norms import global_norm
@@ -37,7 +38,7 @@ class _Rule:
     name: str
     numbers: tuple[float, ...]
     flags: tuple[bool, bool]
-    takes_norms: bool
+    needs_whole_tensors: bool
 
 
 def _local_step(
@@ -49,7 +50,7 @@ def _local_step(
     written, grads = tensors[:-count], tensors[-count:]
     counts = jnp.tile(jnp.stack([steps, jnp.zeros_like(steps)]), (count, 1))
     spreads = [mesh_axes(axes, names) for names in own_names(grads)]
-    in_parts = rule.takes_norms and any(spreads)
+    in_parts = rule.needs_whole_tensors and any(spreads)
     sums = jnp.zeros((count * in_parts, 2), _ffi.wide_dtype(*grads))
     for part in (_FIRST, _SECOND) if in_parts else (_WHOLE,):
         integers = [part, *rule.flags, *membership]
@@ -76,7 +77,7 @@ def _flags(where: str, mask: Any, params: Tree) -> list[bool]:
         raise ValueError(f"{where} must be a prefix of the tree of params") from error
 
 
-class Stepper:
+class Optimizer:
     """`masks` pairs each mask's name and value with what changes where it is false."""
 
     def __init__(
@@ -89,22 +90,29 @@ class Stepper:
         masks: dict[str, tuple[Any, dict[str, Any]]],
     ) -> None:
         self._where, self._learning_rate, self._masks = name.lower(), learning_rate, masks
-        if not callable(learning_rate):
-            _ffi.non_negative(f"{self._where}: learning_rate", learning_rate)
         limit = math.inf if max_grad_norm is None else max_grad_norm
-        _ffi.non_negative(
-            f"{self._where}: max_grad_norm", _ffi.static(f"{self._where}: max_grad_norm", limit)
-        )
+        _ffi.static(f"{self._where}: max_grad_norm", limit)
         # A group's number has a bit for each mask that leaves it out.
-        groups = [options]
+        groups = [options | {"weight_update": "nearest"}]
         for _, change in masks.values():
             groups += [group | change for group in groups]
-        numbers, self._moments, takes_norms = _core.pack_groups(name, groups)
+        schema = _core.schemas[name]
+        numbers = [float(limit), *(number for group in groups for number in schema.pack(group))]
+        slots = as_slots(schema.slots(options, (), "float32"))
+        self._moments = [slot.name for slot in slots if slot.role == "moment"]
         self._measures, self._skips = max_grad_norm is not None or skip_nonfinite, skip_nonfinite
-        self._rule = _Rule(
-            name, (float(limit), *numbers), (self._measures, skip_nonfinite), takes_norms
-        )
-        self._needs_params = takes_norms or options.get("weight_decay", 0) != 0
+        flags = self._measures, skip_nonfinite
+        self._rule = _Rule(name, tuple(numbers), flags, schema.needs_whole_tensors)
+        self._needs_params = schema.needs_whole_tensors or options.get("weight_decay", 0) != 0
+        self._check(0.0 if callable(learning_rate) else learning_rate, [], [], [], [])
+
+    def _check(
+        self, lr: Number, grads: list[Array], written: list[Array], groups: list[int], paths: Any
+    ) -> None:
+        counts = jax.ShapeDtypeStruct((len(grads), 2), jnp.int32)
+        rule, inputs = self._rule, [_ffi.known(lr), 0.0, *grads]
+        integers = [_WHOLE, *rule.flags, *groups]
+        _ffi.check(rule.name, inputs, [counts, 0.0, *written], rule.numbers, integers, paths)
 
     def transformation(self) -> Transformation:
         made = Transformation(self.init, self.update)
@@ -112,7 +120,7 @@ class Stepper:
         return made
 
     def init(self, params: Tree) -> State:
-        weights, structure = _ffi.flatten(f"{self._where}: params", params)
+        weights, structure, _ = _ffi.flatten(self._where, "params", params)
         moments = {
             name: structure.unflatten([jnp.zeros_like(p, _ffi.wide_dtype(p)) for p in weights])
             for name in self._moments
@@ -127,9 +135,8 @@ class Stepper:
     ) -> tuple[Tree, State]:
         if params is None and self._needs_params:
             raise ValueError(f"{self._where}: update needs params")
-        weights, structure = _ffi.flatten(
-            f"{self._where}: params", updates if params is None else params
-        )
+        given = updates if params is None else params
+        weights, structure = _ffi.flatten(self._where, "params", given)[:2]
         wide = structure.unflatten(
             [
                 (p if self._needs_params else jnp.zeros_like(p)).astype(_ffi.wide_dtype(p))
@@ -147,14 +154,12 @@ class Stepper:
 
     def _step(self, grads: Tree, state: State, params: Tree, stretch: float) -> tuple[Tree, State]:
         where = self._where
-        weights, structure = _ffi.flatten(f"{where}: params", params)
-        gradients = _ffi.matching(f"{where}: grads", grads, weights, structure)
+        weights, structure, paths = flat = _ffi.flatten(where, "params", params)
+        gradients = _ffi.flatten(where, "grads", grads, flat).leaves
         if not isinstance(state, State) or state.moments.keys() != set(self._moments):
             raise ValueError(f"{where}: the state must be one that this optimizer's init made")
         written = [weights] + [
-            _ffi.matching(
-                f"{where}: state.moments[{name!r}]", state.moments[name], weights, structure
-            )
+            _ffi.flatten(where, f"state.moments[{name!r}]", state.moments[name], flat).leaves
             for name in self._moments
         ]
         membership = [0] * len(weights)
@@ -168,9 +173,10 @@ class Stepper:
         rate = self._learning_rate(count) if callable(self._learning_rate) else self._learning_rate
         # A schedule that decays to zero can miss it by its own rounding.
         rate = jnp.where((rate < 0) & (rate > -1e-5), 0, rate)
-        lr = _ffi.non_negative(f"{where}: learning_rate", rate) * stretch
+        self._check(rate, gradients, [x for kind in written for x in kind], membership, paths)
+        lr = jnp.asarray(rate, float) * stretch
         norm = global_norm(gradients) if self._measures else jnp.zeros((), jnp.float32)
-        for part in _ffi.batches(len(weights)):
+        for part in _ffi.calls_for(len(weights)):
             names, size = own_names(weights[part]), len(weights[part])
             job = Sharded(
                 _local_step,

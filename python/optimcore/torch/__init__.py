@@ -1,25 +1,19 @@
 """Drop-in replacements for torch's optimizers, gradient clipping and group norm."""
 
+from . import _optimizers
 from ._clipping import adaptive_clip_grad_, clip_grad_norm_, clip_grad_value_
 from ._group_norm import GroupNorm, group_norm, replace_group_norm
-from ._optimizers import LAMB, LARS, SGD, Adagrad, Adam, AdamW, Lion, RMSprop
+from ._optimizers import *  # noqa: F403
 
 __all__ = [
-    "LAMB",
-    "LARS",
-    "SGD",
-    "Adagrad",
-    "Adam",
-    "AdamW",
     "GroupNorm",
-    "Lion",
-    "RMSprop",
     "adaptive_clip_grad_",
     "clip_grad_norm_",
     "clip_grad_value_",
     "group_norm",
     "replace_group_norm",
 ]
+__all__ += _optimizers.__all__
 
 # Pickles then name these by their public path, which never changes.
 for _name in __all__:

@@ -1,63 +1,150 @@
 """Checkpoints in torch's format, which docs/checkpoints.md describes."""
 
 import copy
-import inspect
-import re
-from typing import Any
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from .. import _core
+from .._options import DEFAULTS, SHARED
+from .._saved_state import Source, Tolerance, read_count
 from .._types import Array
-from ._shards import local
-from ._state import State, blank, fill
+from ._state import STORAGE_KEYS, State, StateSpec
+
+if TYPE_CHECKING:
+    from ._optimizer import Optimizer
 
 Groups = list[dict[str, Any]]
-#: Any other state belongs to a subclass or a wrapper.
-_OWN_KEYS = re.compile(r"master(_remainder)?|ema|scales\d|block_axes|.*_int8")
+#: The options that torch's own optimizers lack.
+_OWN_OPTIONS = [name for name in DEFAULTS if name != "maximize"]
 
 
-def read_groups(optimizer: Any, saved: dict[str, Any]) -> Groups:
-    """The optimizer's groups with the checkpoint's values."""
+class _Checked(NamedTuple):
+    """One parameter's part of a checkpoint."""
+
+    spec: StateSpec
+    sources: dict[str, Source]
+    others: State
+
+
+def load(optimizer: "Optimizer", saved: dict[str, Any], convert: bool) -> None:
+    """Checks everything, and then replaces one parameter's state at a time."""
     where = f"{optimizer._rule}.load_state_dict"
+    groups = _read_groups(where, optimizer, saved, convert)
+    optimizer._check(groups)
+    checked = _read_states(where, optimizer, groups, saved, convert)
+    _warn_of_replaced_options(where, optimizer, groups)
+
+    optimizer._half_loaded = True
+    _adopt_groups(optimizer.param_groups, groups)
+    optimizer.defaults.update({name: groups[0][name] for name in SHARED})
+    old = {spec.param: optimizer.state.get(spec.param, {}) for spec, _, _ in checked}
+    optimizer.state.clear()
+    for spec, sources, others in checked:
+        live = old.pop(spec.param)
+        # A captured graph needs the old memory. Otherwise that is freed before more is taken.
+        if not optimizer._captured:
+            live = _among(live, sources)
+        state = spec.filled(sources, live, overwrite=optimizer._captured)
+        optimizer.state[spec.param] = state | {
+            key: _copy_to(value, spec.param) for key, value in others.items()
+        }
+    for engine in (optimizer._engine, *optimizer._device_engines.values()):
+        engine.mark_unfitted()
+    optimizer._half_loaded = False
+
+
+def _read_groups(
+    where: str, optimizer: "Optimizer", saved: dict[str, Any], convert: bool
+) -> Groups:
+    """The optimizer's groups with the checkpoint's values."""
     if not {"state", "param_groups"} <= saved.keys():
         raise ValueError(f"{where}: the checkpoint must have 'state' and 'param_groups'")
     both = optimizer.param_groups, saved["param_groups"]
     sizes = [[len(group["params"]) for group in groups] for groups in both]
     if sizes[0] != sizes[1]:
         raise ValueError(f"{where}: the groups must have {sizes[0]} parameters, got {sizes[1]}")
-    rule = next(cls for cls in type(optimizer).__mro__ if "_rule" in vars(cls))
-    for name, argument in inspect.signature(rule).parameters.items():
-        if argument.kind == argument.POSITIONAL_OR_KEYWORD and any(name not in g for g in both[1]):
+    for name in _core.schemas[optimizer._rule].defaults():
+        if name not in DEFAULTS and any(name not in group for group in both[1]):
             raise ValueError(f"{where}: this is another optimizer's checkpoint: it lacks {name}")
+    kept = ["params", *_OWN_OPTIONS * convert]
     return [
-        own | other | optimizer._constants | {"params": own["params"]}
+        own | other | optimizer._constants | {name: own[name] for name in kept}
         for own, other in zip(*both, strict=True)
     ]
 
 
-def read_states(
-    rule: str, stepper: _core.Stepper, groups: Groups, saved: dict[str, Any]
-) -> dict[Array, State]:
-    """Each parameter's state, checked, in new tensors."""
-    states = {}
+def _read_states(
+    where: str, optimizer: "Optimizer", groups: Groups, saved: dict[str, Any], convert: bool
+) -> list[_Checked]:
     keys = [key for group in saved["param_groups"] for key in group["params"]]
-    for i, (group, param) in enumerate((g, p) for g in groups for p in g["params"]):
-        where = f"{rule}.load_state_dict: params[{i}]"
-        if old := saved["state"].get(keys[i]):
-            if rule == "Lion" and "exp_avg_sq" in old:  # Adam's groups have all of Lion's keys.
-                raise ValueError(f"{where} has another optimizer's state")
-            new = fill(blank(stepper, group, param, i, {}), old, where, strict=True)
-            others = {k: v for k, v in old.items() if k not in new and not _OWN_KEYS.fullmatch(k)}
-            states[param] = new | {key: _copy_to(value, param) for key, value in others.items()}
-    return states
+    _check_keys(where, keys, saved["state"])
+    counts = _core.schemas[optimizer._rule].uses_count
+    tolerance = Tolerance(
+        may_lack=lambda slot: slot.optional or (slot.role == "count" and not counts),
+        casts=True,
+        converts=convert,
+    )
+    known = {name for schema in _core.schemas.values() for name in schema.defaults()}
+    foreign = sorted((known - optimizer.defaults.keys()) & saved["param_groups"][0].keys())
+    checked = []
+    for member in optimizer._members():
+        if not (state := saved["state"].get(keys[member.position])):
+            continue
+        spec = optimizer._spec(member, groups, ".load_state_dict")
+        others = spec.others(state)
+        unknown = {k: v for k, v in others.items() if not STORAGE_KEYS.fullmatch(str(k))}
+        # Either alone may come from a subclass, or from a rule that keeps the same state.
+        if foreign and unknown:
+            raise ValueError(
+                f"{spec.where} has another optimizer's state: {optimizer._rule} has no "
+                f"{foreign[0]} and keeps no {next(iter(unknown))}"
+            )
+        sources = spec.sources(state, tolerance)
+        if "step" in sources:
+            read_count(f"{spec.where}.step", sources["step"].values)
+        checked.append(_Checked(spec, sources, unknown if convert else others))
+    return checked
+
+
+def _check_keys(where: str, keys: list[Any], states: Mapping[Any, State]) -> None:
+    for key in keys:
+        if key not in states and str(key) in states:
+            raise ValueError(
+                f"{where}: the state has the key {str(key)!r} where the groups have {key!r}: turn "
+                "its keys back into integers"
+            )
+
+
+def _warn_of_replaced_options(where: str, optimizer: "Optimizer", groups: Groups) -> None:
+    def value(group: dict[str, Any], name: str) -> Any:
+        return group[name] or "float32" if name == "state_dtype" else group[name]
+
+    changes = {
+        name: f"{name}={own[name]!r} by {new[name]!r}"
+        for own, new in zip(optimizer.param_groups, groups, strict=True)
+        for name in _OWN_OPTIONS
+        if name in optimizer._chosen and value(own, name) != value(new, name)
+    }
+    if changes:
+        listed = ", ".join(changes.values())
+        message = f"{where}: the checkpoint replaces {listed}. To keep yours, pass convert=True"
+        warnings.warn(message, stacklevel=4)
+
+
+def _among(live: State, sources: dict[str, Source]) -> State:
+    """Those of the live tensors that the checkpoint itself holds, as a distributed one does."""
+    held = {id(tensor) for source in sources.values() for tensor in (source.values, source.scales)}
+    return {key: tensor for key, tensor in live.items() if id(tensor) in held}
 
 
 def _copy_to(value: Any, param: Array) -> Any:
     return value.to(param.device, copy=True) if torch.is_tensor(value) else copy.deepcopy(value)
 
 
-def adopt_groups(live: Groups, loaded: Groups) -> None:
+def _adopt_groups(live: Groups, loaded: Groups) -> None:
     """A tensor `lr` is filled in place, as schedulers and captured graphs hold on to it."""
     rates = [float(group["lr"]) for group in loaded]
     filled: dict[int, float] = {}
@@ -72,33 +159,25 @@ def adopt_groups(live: Groups, loaded: Groups) -> None:
         group.update(values, lr=lr)
 
 
-def for_saving(states: list[State]) -> list[State]:
-    """The same, with counts as torch's optimizers keep them: as floats on the CPU."""
-    saved = [dict(state) for state in states]
-    counted: dict[Any, list[State]] = {}
-    for state in saved:
+def for_saving(optimizer: "Optimizer") -> dict[Any, State]:
+    """The state, with counts as torch's optimizers keep them: as floats on the CPU."""
+    saved = {param: dict(state) for param, state in optimizer.state.items()}
+    counted: dict[Any, list[Array]] = {}
+    for param, state in saved.items():
         step: Any = state.get("step")
         if torch.is_tensor(step) and step.dtype == torch.int64:
-            counted.setdefault(step.device, []).append(state)
-    for some in counted.values():
-        for state, count in zip(some, torch.stack([s["step"] for s in some]).tolist(), strict=True):
+            counted.setdefault(step.device, []).append(param)
+    unstarted = set()
+    for params in counted.values():
+        counts = torch.stack([saved[param]["step"] for param in params]).tolist()
+        for param, count in zip(params, counts, strict=True):
             dtype = torch.float32 if count <= 2**24 else torch.float64
-            state["step"] = torch.tensor(count, dtype=dtype, device="cpu")
-            if count == 0 and "square_avg" not in state:
-                state.pop("momentum_buffer", None)  # Its absence tells torch's SGD to start afresh.
+            saved[param]["step"] = torch.tensor(count, dtype=dtype, device="cpu")
+            if count == 0:
+                unstarted.add(param)
+    for member in optimizer._members() if unstarted else ():
+        if member.param in unstarted:
+            for slot in optimizer._spec(member, optimizer.param_groups).slots:
+                if slot.from_first_gradient:  # Its absence tells torch to start it afresh.
+                    saved[member.param].pop(slot.name, None)
     return saved
-
-
-def reuse_memory(live: dict[Array, State], loaded: dict[Array, State]) -> None:
-    """Moves `loaded` into the memory of `live` where it fits, as a captured graph needs."""
-    for param, state in loaded.items():
-        for key, new in state.items():
-            old = live.get(param, {}).get(key)
-            if torch.is_tensor(old) and _form(old) == _form(new):
-                local(old).copy_(local(new))
-                state[key] = old
-
-
-def _form(tensor: Array) -> tuple[object, ...]:
-    part = local(tensor)
-    return type(tensor), part.dtype, part.device, part.shape, part.stride()

@@ -50,7 +50,7 @@ def clip_grad_norm_(
     if error_if_nonfinite and not _shards.total_norm(grads, order).isfinite():
         raise RuntimeError(f"clip_grad_norm_: the gradients' norm of order {order} is non-finite")
     if together or len(_shards.by_device(grads)) == 1:
-        hook = None if together else _shards.reduce_hook(grads)
+        hook = None if together else _shards.reduction_of(grads)
         return _core.clip_by_global_norm(grads, max_norm, order, True, hook)
     norm = _shards.total_norm(grads, order)
     wide = norm.double()

@@ -5,6 +5,8 @@ from typing import Any, ClassVar, Literal, Unpack
 from .._types import Number
 from ._optimizer import Optimizer, TorchOptions
 
+__all__ = ["LAMB", "LARS", "SGD", "Adagrad", "Adam", "AdamW", "Lion", "RMSprop"]
+
 Pair = tuple[Number, Number]
 Adapt = Literal["always", "decayed", "never"]
 
@@ -28,11 +30,9 @@ class Adam(Optimizer):
     ) -> None:
         self._start(locals())
 
-    def _rule_of(self, groups: list[dict[str, Any]]) -> str:
-        decoupled = {bool(group["decoupled_weight_decay"]) for group in groups}
-        if len(decoupled) > 1:
-            raise ValueError("Adam: decoupled_weight_decay must be the same in all groups")
-        return "AdamW" if True in decoupled else "Adam"
+    @staticmethod
+    def _rule_of(group: dict[str, Any]) -> str:
+        return "AdamW" if group["decoupled_weight_decay"] else "Adam"
 
 
 class AdamW(Optimizer):
@@ -168,8 +168,7 @@ class Adagrad(Optimizer):
 
     def share_memory(self) -> None:
         """Move the state to shared memory, for processes that train the same model."""
-        members = self._members()
-        with self._lock, self._fitted_state(members, list(range(len(members)))):
+        with self._lock, self._fitted_state(self._members()):
             for state in self.state.values():
                 for tensor in state.values():
                     tensor.share_memory_()

@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -66,29 +66,53 @@ def aligned_grad(param: Array) -> Array | None:
     return grad.redistribute(param.device_mesh, param.placements)
 
 
-def reduce_hook(tensors: Sequence[Array | None]) -> Callable[[_core.Buffer, bool], None] | None:
-    """What combines the core's totals for these tensors over their shards, if any has shards."""
-    rows: dict[tuple[Any, tuple[int, ...]], list[int]] = defaultdict(list)
-    for row, tensor in enumerate(tensors):
-        if tensor is not None and (axes := sharded_axes(tensor)):
-            rows[tensor.device_mesh, axes].append(row)
-    if not rows:
-        return None
+class Reduction:
+    """Combines the core's totals, which have a row for each tensor, over the tensors' shards."""
 
-    def reduce(buffer: _core.Buffer, by_maximum: bool) -> None:
+    def __init__(self, rows: dict[tuple[Any, tuple[int, ...]], list[int]]) -> None:
+        """`rows` lists, for each mesh and its sharded axes, the tensors that are spread so."""
+        self._spreads = [
+            (mesh.device_type, [mesh.get_group(axis) for axis in axes], _runs(chosen))
+            for (mesh, axes), chosen in rows.items()
+        ]
+
+    def __call__(self, buffer: _core.Buffer, by_maximum: bool) -> None:
         totals = torch.from_dlpack(buffer)
         if by_maximum:
             totals = totals.view(torch.int64)  # As bits, NaN is the largest on every backend.
         operation = torch.distributed.ReduceOp.MAX if by_maximum else torch.distributed.ReduceOp.SUM
-        for (mesh, axes), chosen in rows.items():
+        for device, groups, runs in self._spreads:
             # Slices, because an index tensor would have to wait for its copy to the GPU.
-            parts = [totals[begin:end] for begin, end in _runs(chosen)]
-            joined = torch.cat(parts).to(mesh.device_type)
-            for axis in axes:
-                torch.distributed.all_reduce(joined, operation, mesh.get_group(axis))
-            torch._foreach_copy_(parts, joined.split([len(part) for part in parts]))
+            parts = [totals[begin:end] for begin, end in runs]
+            joined = (torch.cat(parts) if len(parts) > 1 else parts[0]).to(device)
+            for group in groups:
+                torch.distributed.all_reduce(joined, operation, group)
+            if joined is not parts[0]:
+                torch._foreach_copy_(parts, joined.split([len(part) for part in parts]))
 
-    return reduce
+    def any(self, found: Array) -> Array:
+        """Above zero if `found` is on any rank that holds a shard."""
+        if not torch.is_tensor(found):
+            return found
+        total = found
+        for device, groups, _ in self._spreads:
+            total = total.to(device, copy=True)
+            for group in groups:
+                torch.distributed.all_reduce(total, group=group)
+        return total.to(found.device)
+
+
+def reduction_of_rows(tensors: Mapping[int, Array | None]) -> Reduction | None:
+    """For these tensors, by their rows. None if none has shards."""
+    rows: dict[tuple[Any, tuple[int, ...]], list[int]] = defaultdict(list)
+    for row, tensor in tensors.items():
+        if tensor is not None and (axes := sharded_axes(tensor)):
+            rows[tensor.device_mesh, axes].append(row)
+    return Reduction(rows) if rows else None
+
+
+def reduction_of(tensors: Sequence[Array | None]) -> Reduction | None:
+    return reduction_of_rows(dict(enumerate(tensors)))
 
 
 def _runs(rows: list[int]) -> list[tuple[int, int]]:
@@ -102,7 +126,7 @@ def by_device(tensors: Sequence[Array | None]) -> dict[Any, list[Array | None]]:
     places = [None if tensor is None else local(tensor).device for tensor in tensors]
     return {
         device: [t if place == device else None for t, place in zip(tensors, places, strict=True)]
-        for device in places
+        for device in dict.fromkeys(places)
         if device is not None
     }
 
@@ -112,5 +136,5 @@ def total_norm(tensors: Sequence[Array | None], order: float = 2) -> Array:
     norms = []
     for some in by_device(tensors).values():
         present = [tensor for tensor in some if tensor is not None]
-        norms.append(_core.global_norm(present, order, reduce_hook(present)))
+        norms.append(_core.global_norm(present, order, reduction_of(present)))
     return _core.global_norm([norm.to(norms[0].device) for norm in norms], order, None)

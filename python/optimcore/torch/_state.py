@@ -1,113 +1,219 @@
-"""One parameter's state: making it, keeping it beside its parameter, and filling it."""
+"""One parameter's state: making it, keeping it fit for its parameter, and filling it."""
 
 import math
+import re
 from collections.abc import Mapping
-from typing import Any, cast
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from .. import _core
-from .._checkpoint import axis_order
-from .._libraries import Torch, library_of
+from .._saved_state import Blocks, Source, Tolerance, blocks_of, find_sources, read_count
+from .._slots import Slot, dense_strides
 from .._types import Array
 from ._shards import copy_into, is_dtensor, local, sharded_axes, wrap
 
 State = dict[str, Any]
-_MASTERS = ("master", "master_remainder")
+#: What optimcore's storage options add to a rule's own state.
+STORAGE_KEYS = re.compile(r"master(_remainder)?|ema|scales\d|block_axes|.*_int8")
+_MASTER_KEYS = ("master", "master_remainder")
+_WEIGHT_SHAPED = ("master", "moment", "average")
+_ANYTHING = Tolerance(may_lack=lambda _: True, casts=True, converts=True)
 
 
-def blank(stepper: _core.Stepper, group: State, param: Array, position: int, kept: State) -> State:
-    """New state for `param`, but for those tensors of `kept` that still suit it."""
-    part = local(param)
-    library = cast(Torch, library_of(Torch))
-    slots = stepper.slots(group, part, position)
-    state: State = {}
-    for key, shape, strides, code in [("step", (), (), library.dtypes.index(torch.int64)), *slots]:
-        old: Any = kept.get(key)
-        if torch.is_tensor(old) and (old.dtype, local(old).device) == (
-            library.dtypes[code],
-            part.device,
-        ):
-            state[key] = old
-            continue
-        if part.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                f"params[{position}] has no state yet, and a graph would clear it at every "
-                "replay: take one step before capturing"
-            )
-        new = library.allocator(code, part.get_device())(shape, strides).zero_()
-        if key == "ema":
-            new.copy_(part)
-        elif key == "sum":  # The core starts from this anyway, but torch's Adagrad would not.
-            new.fill_(group["initial_accumulator_value"])
-        is_scales = key.startswith("scales")
-        state[key] = (
-            new if key == "step" else _spread_scales(new, param) if is_scales else wrap(new, param)
+@dataclass(frozen=True)
+class StateSpec:
+    """The state that `param` needs now. The slots describe this rank's part of it."""
+
+    param: Array
+    slots: list[Slot]
+    #: How messages name the parameter.
+    where: str
+
+    def fitted(self, state: State) -> State:
+        """`state` itself if it suits the parameter. Otherwise a new dict, with what it can use."""
+        # A master that steps do not follow would be wrong if it came back into use.
+        stale = (state.keys() & _MASTER_KEYS) - {slot.key for slot in self.slots}
+        if not stale and self._is_complete(state):
+            return state
+        others = {key: value for key, value in self.others(state).items() if key not in stale}
+        return self.filled(self.sources(state, _ANYTHING), state) | others
+
+    def sources(self, state: Mapping[str, Any], tolerance: Tolerance) -> dict[str, Source]:
+        """Checks `state`, and finds in it what each slot is to hold."""
+        whole = [
+            slot._replace(shape=tuple(self.param.shape)) if slot.role in _WEIGHT_SHAPED else slot
+            for slot in self.slots
+        ]
+        return find_sources(self.where, whole, self._blocks(), self._by_name(state), tolerance)
+
+    def others(self, state: Mapping[str, Any]) -> State:
+        """What no slot replaces: a subclass's own state, and that of options which are off."""
+        replaced = {key for s in self.slots for key in (s.name, f"{s.name}_int8", s.scales)}
+        others = {key: value for key, value in state.items() if key not in replaced}
+        if self._has_blocks() or not any(str(key).endswith("_int8") for key in others):
+            others.pop("block_axes", None)
+        return others
+
+    def filled(self, sources: dict[str, Source], live: State, overwrite: bool = False) -> State:
+        """New state from `sources`. Sources that are suitable tensors of `live` are kept as they
+        are. With `overwrite`, the others are copied into its memory wherever that fits."""
+        state: State = {}
+        for k, slot in enumerate(self.slots):
+            if slot.role == "scales":
+                continue
+            source = sources.get(slot.name)
+            parts = self.slots[k : k + 1 + (slot.dtype == "int8")]  # Codes, and then their scales.
+            if source is not None and self._is_live(source, slot, live):
+                state.update((part.key, live[part.key]) for part in parts)
+                continue
+            for part in parts:
+                old = live.get(part.key)
+                state[part.key] = old if overwrite and self._fits(old, part) else self._empty(part)
+            self._fill(slot, source, *(state[part.key] for part in parts))
+        if self._has_blocks():
+            state["block_axes"] = torch.tensor(self._blocks().axes, dtype=torch.int64, device="cpu")
+        return state
+
+    def _has_blocks(self) -> bool:
+        return any(slot.role == "scales" for slot in self.slots)
+
+    def _blocks(self) -> Blocks:
+        """A DTensor's scales have a row for each shard, padded to the largest. Their shape spells
+        the sharding out, so that no other sharding can load them."""
+        param = self.param
+        blocks = blocks_of(param.shape, param.stride())
+        if not is_dtensor(param):
+            return blocks
+        splits = [(param.placements[i].dim, param.device_mesh.size(i)) for i in sharded_axes(param)]
+        largest = list(param.shape)
+        for dim, ranks in splits:
+            largest[dim] = -(-largest[dim] // ranks)
+        rows, ones = math.prod(ranks for _, ranks in splits), [1] * sum(dim for dim, _ in splits)
+        row = blocks_of(tuple(largest), param.stride()).scales_shape
+        return blocks._replace(scales_shape=(rows, *ones, *row))
+
+    def _by_name(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """The entries that could serve the slots, with int8 codes under their moments' names."""
+        saved = {"block_axes": self._tensor(state, "block_axes")}
+        for slot in self.slots:
+            if slot.role == "count":
+                saved[slot.name] = state.get(slot.name)
+                continue
+            codes = f"{slot.name}_int8"
+            is_coded = codes in state and (slot.key == codes or slot.name not in state)
+            key = codes if is_coded else slot.name
+            if (value := self._tensor(state, key)) is None:
+                continue
+            if (value.dtype == torch.int8) != is_coded:
+                wanted = torch.int8 if is_coded else slot.dtype
+                raise TypeError(f"{self.where}.{key} must be {wanted}, got {value.dtype}")
+            if is_coded:
+                saved[slot.scales] = self._tensor(state, slot.scales)
+            # A master's remainder that a torch optimizer has cast is void.
+            if (slot.role, slot.dtype) != ("master", "int16") or value.dtype == torch.int16:
+                saved[slot.name] = value
+        return saved
+
+    def _tensor(self, state: Mapping[str, Any], key: str) -> Array | None:
+        value = state.get(key)
+        if value is not None and not torch.is_tensor(value):
+            raise TypeError(f"{self.where}.{key} must be a tensor, got {type(value).__name__}")
+        return value
+
+    def _suits(self, tensor: Any, slot: Slot) -> bool:
+        wanted = getattr(torch, slot.dtype), local(self.param).device
+        return torch.is_tensor(tensor) and (tensor.dtype, local(tensor).device) == wanted
+
+    def _is_complete(self, state: State) -> bool:
+        if not all(self._suits(state.get(slot.key), slot) for slot in self.slots):
+            return False
+        axes: Any = state.get("block_axes")
+        return not self._has_blocks() or (
+            torch.is_tensor(axes) and axes.tolist() == self._blocks().axes
         )
-    if any(key.endswith("_int8") for key in state):
-        order = axis_order(param.shape, param.stride())
-        state["block_axes"] = torch.tensor(order, dtype=torch.int64, device="cpu")
-    return state
+
+    def _is_live(self, source: Source, slot: Slot, live: State) -> bool:
+        old = live.get(slot.key)
+        if source.values is not old or not self._suits(old, slot):
+            return False
+        return source.blocks is None or (
+            source.blocks == self._blocks() and source.scales is live.get(slot.scales)
+        )
+
+    def _fits(self, tensor: Any, slot: Slot) -> bool:
+        if not self._suits(tensor, slot):
+            return False
+        if slot.role == "scales":
+            return bool(tensor.shape == self._blocks().scales_shape)
+        return (local(tensor).shape, local(tensor).stride()) == (slot.shape, slot.strides)
+
+    def _empty(self, slot: Slot) -> Array:
+        device = local(self.param).device
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                f"{self.where} has no state yet, and a graph would clear it at every replay: take "
+                "one step before capturing"
+            )
+        if slot.role == "scales":
+            return self._new_scales()
+        dtype = getattr(torch, slot.dtype)
+        new = torch.empty_strided(slot.shape, slot.strides, dtype=dtype, device=device)
+        return wrap(new, self.param) if slot.role in _WEIGHT_SHAPED else new
+
+    def _new_scales(self) -> Array:
+        param, shape = self.param, self._blocks().scales_shape
+        if not is_dtensor(param):
+            return torch.zeros(shape, dtype=torch.int16, device=param.device)
+        from torch.distributed.tensor import DTensor, Replicate, Shard
+
+        mesh, axes = param.device_mesh, sharded_axes(param)
+        row = torch.zeros(1, *shape[1:], dtype=torch.int16, device=local(param).device)
+        placements = [Shard(0) if axis in axes else Replicate() for axis in range(mesh.ndim)]
+        return wrap(row, DTensor.from_local(row, mesh, placements, run_check=False))
+
+    def _fill(
+        self, slot: Slot, source: Source | None, target: Array, scales: Array | None = None
+    ) -> None:
+        if source is None and slot.role == "average":
+            local(target).copy_(local(self.param))
+        elif source is None:
+            # The core takes zeros for the initial value, but torch's own optimizers would not.
+            local(target).fill_(slot.initial if scales is None else 0)
+            if scales is not None:
+                local(scales).zero_()
+        elif slot.role == "count":
+            target.fill_(read_count(f"{self.where}.{slot.name}", source.values))
+        elif scales is None:
+            copy_into(target, self._decoded(source, slot))
+        elif source.blocks == self._blocks():
+            copy_into(target, source.values)
+            copy_into(scales, source.scales)
+        else:
+            values = torch.empty_like(local(target), dtype=torch.float32)
+            copy_into(wrap(values, self.param), self._decoded(source, slot))
+            _core.recode(values, None, local(target), _in_use(scales, values), slot.square)
+
+    def _decoded(self, source: Source, slot: Slot) -> Array:
+        """The values as a floating tensor."""
+        if source.blocks is None:
+            return source.values
+        device = local(self.param).device
+        if source.blocks.scales_shape == self._blocks().scales_shape:
+            like, shape, scales = self.param, slot.shape, self._new_scales()
+        else:  # Its blocks run through the whole tensor, of which this rank has a shard.
+            like, shape = None, tuple(self.param.shape)
+            scales = torch.empty(source.blocks.scales_shape, dtype=torch.int16, device=device)
+        strides = dense_strides(shape, source.blocks.axes)
+        codes = torch.empty_strided(shape, strides, dtype=torch.int8, device=device)
+        copy_into(wrap(codes, like), source.values)
+        copy_into(scales, source.scales)
+        values = torch.empty_like(codes, dtype=torch.float32)
+        _core.recode(codes, _in_use(scales, codes), values, None, slot.square)
+        return wrap(values, like)
 
 
-def _spread_scales(scales: Array, param: Array) -> Array:
-    """A row for each shard. The shape spells the sharding out, so that no other can load it."""
-    if not is_dtensor(param):
-        return scales
-    from torch.distributed.tensor import DTensor, Replicate, Shard
-
-    mesh, axes, largest = param.device_mesh, sharded_axes(param), list(param.shape)
-    dims = [param.placements[axis].dim for axis in axes]
-    for axis, dim in zip(axes, dims, strict=True):
-        largest[dim] = -(-largest[dim] // mesh.size(axis))
-    row = scales.new_zeros(1, *[1] * sum(dims), -(-math.prod(largest) // _core.state_block))
-    placements = [Shard(0) if axis in axes else Replicate() for axis in range(mesh.ndim)]
-    return wrap(row, DTensor.from_local(row, mesh, placements, run_check=False))
-
-
-def fill(new: State, old: Mapping[str, Any], where: str, strict: bool) -> State:
-    """Copies `old` into `new`, whose dtypes and devices win. If `strict`, no moment may lack."""
-    for key, target in new.items():
-        value = old.get(key)
-        if value is target:
-            continue
-        if value is None:
-            coded = key.endswith("_int8")
-            if (key.removesuffix("_int8") if coded else f"{key}_int8") in old:
-                raise ValueError(f"{where}.{key} is missing: int8 state does not convert")
-            if key == "step" and old.get("momentum_buffer") is not None:
-                target.fill_(1)  # torch's SGD does not count, and only the first step differs.
-            elif key == "momentum_buffer" and "square_avg" not in new:
-                new["step"] = torch.zeros_like(new["step"])  # Momentum starts as in a first step.
-            elif strict and key not in (*_MASTERS, "ema", "momentum_buffer", "step"):
-                raise ValueError(f"{where}.{key} is missing")
-        elif key == "step":
-            target.fill_(_count(value, where))
-        elif key == "block_axes":
-            if not torch.is_tensor(value) or value.tolist() != target.tolist():
-                raise ValueError(
-                    f"{where} has int8 state, which needs the layout that it was made for"
-                )
-        elif key != "master_remainder" or getattr(value, "dtype", None) == target.dtype:
-            # A remainder of another dtype has been through a torch optimizer, and is void.
-            _copy(target, value, f"{where}.{key}")
-    return new
-
-
-def _count(value: Any, where: str) -> int:
-    count = float(value) if torch.is_tensor(value) and value.numel() == 1 else value
-    if not isinstance(count, int | float) or not 0 <= count < 2**62 or count % 1:
-        raise ValueError(f"{where}.step must be a count of steps, got {value!r}")
-    return int(count)
-
-
-def _copy(target: Array, value: Any, name: str) -> None:
-    if not torch.is_tensor(value):
-        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
-    if value.shape != target.shape:
-        raise ValueError(f"{name} must have shape {tuple(target.shape)}, got {tuple(value.shape)}")
-    if value.dtype != target.dtype and not (
-        value.is_floating_point() and target.is_floating_point()
-    ):
-        raise TypeError(f"{name} must be {target.dtype}, got {value.dtype}")
-    copy_into(target, value)
+def _in_use(scales: Array, part: Array) -> Array:
+    """This rank's scales for its `part` of a moment, without their padding."""
+    return local(scales).view(-1)[: blocks_of(part.shape, part.stride()).scales_shape[0]]

@@ -1,10 +1,8 @@
 #include "backend/cpu/multi_tensor_apply.h"
-#include "grad/kernels.h"
+#include "optim/encodings/recode_kernel.h"
 
 namespace optimcore::detail::cpu {
 
-#define OPTIMCORE_POLICY FullPrecision
-OPTIMCORE_ALL_STEPS
-#undef OPTIMCORE_POLICY
+OPTIMCORE_MAP(Recode)
 
 }  // namespace optimcore::detail::cpu

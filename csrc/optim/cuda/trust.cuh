@@ -1,18 +1,19 @@
+// The bodies of what optim/cuda/trust.h declares.
+#pragma once
+
 #include <algorithm>
 #include <map>
 
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/reduce.cuh"
-#include "grad/kernels.h"
 #include "optim/cuda/trust.h"
 
 namespace optimcore::detail::cuda {
-namespace {
 
-constexpr std::size_t kTileBytes = kTile * sizeof(float);
-// A signal only ever rises. A settled one carries the ratio, which is not negative, as a float.
-constexpr std::uint32_t kAbandoned = 1;
-constexpr std::uint32_t kSettled = 1U << 31;
+inline constexpr std::size_t kTileBytes = kTile * sizeof(float);
+// A signal only ever rises. One that is ready carries the ratio, which is not negative, as a float.
+inline constexpr std::uint32_t kAbandoned = 1;
+inline constexpr std::uint32_t kReady = 1U << 31;
 
 /// The signal, unless it is too late. Once one block has given up, the entry's others do not wait.
 OPTIMCORE_DEVICE_INLINE std::uint32_t await_ratio(std::uint32_t* signal) {
@@ -37,7 +38,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   // Fetched now, because all the entry's blocks will be waiting for the one that needs them.
   Options& options = *reinterpret_cast<Options*>(room);
   if (threadIdx.x == kThreads - 1) {
-    options = step.trust_ratio.groups[step.trust_ratio.members[entry].group];
+    options = step.trust_ratio.groups[step.trust_ratio.params[entry].group];
     lr = read(options.lr);
   }
   float* tile = reinterpret_cast<float*>(shared);
@@ -49,15 +50,15 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   std::uint32_t signal = 0;
   if (threadIdx.x == 0 && last) {
     step.trust_ratio.ratios[entry] = ratio = TrustRatio<Rule>::ratio(options, lr, squares.data());
-    signal = kSettled | __float_as_uint(static_cast<float>(ratio));
+    signal = kReady | __float_as_uint(static_cast<float>(ratio));
     atomicMax(scratch.counters + 1 + entry, signal);
   } else if (threadIdx.x == 0 && fits) {
     signal = await_ratio(scratch.counters + 1 + entry);
-    ratio = __uint_as_float(signal & ~kSettled);
-    if (signal < kSettled) scratch.deferred[atomicAdd(scratch.counters, 1)] = blockIdx.x;
+    ratio = __uint_as_float(signal & ~kReady);
+    if (signal < kReady) scratch.deferred[atomicAdd(scratch.counters, 1)] = blockIdx.x;
   }
-  if (!fits || __syncthreads_or(signal >= kSettled) == 0) return;
-  const Finish<Rule, FullPrecision, true> finish{{{}, step.finish.orders}, {&ratio, 0}};
+  if (!fits || __syncthreads_or(signal >= kReady) == 0) return;
+  const Finish<Rule, FullPrecision, true> finish{{{}, step.finish.coefficients}, {&ratio, 0}};
   for_each_vector(finish, step.pass, chunk_in(step.pass, entry, blockIdx.x), tile);
 }
 
@@ -69,8 +70,6 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     for_each_vector(step.finish, step.pass, chunk_in(step.pass, entry_of(step.pass, chunk), chunk));
   }
 }
-
-}  // namespace
 
 template <class Rule>
 std::int64_t on_chip_capacity() {
@@ -97,10 +96,5 @@ void step_on_chip(const TrustStep<Rule>& step, const OnChipScratch& scratch, voi
       static_cast<unsigned>(std::min<std::int64_t>(chunks, scratch.capacity / kTile));
   launch(finish_deferred<Rule>, {blocks, stream}, step, scratch);
 }
-
-#define OPTIMCORE_INSTANTIATE(Rule)               \
-  template std::int64_t on_chip_capacity<Rule>(); \
-  template void step_on_chip(const TrustStep<Rule>&, const OnChipScratch&, void*);
-OPTIMCORE_TRUST_RULES(OPTIMCORE_INSTANTIATE)
 
 }  // namespace optimcore::detail::cuda

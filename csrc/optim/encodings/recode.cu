@@ -1,10 +1,8 @@
 #include "backend/cuda/multi_tensor_apply.cuh"
-#include "grad/kernels.h"
+#include "optim/encodings/recode_kernel.h"
 
 namespace optimcore::detail::cuda {
 
-#define OPTIMCORE_POLICY FullPrecision
-OPTIMCORE_ALL_STEPS
-#undef OPTIMCORE_POLICY
+OPTIMCORE_MAP(Recode)
 
 }  // namespace optimcore::detail::cuda

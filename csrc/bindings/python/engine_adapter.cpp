@@ -1,0 +1,81 @@
+#include "bindings/python/engine_adapter.h"
+
+#include <pybind11/stl.h>
+
+namespace optimcore::bindings {
+
+/// The quick way for a torch tensor whose layout is the cached one. False if it needs reading.
+bool EngineAdapter::rebind_torch(Call& call, CachedTensor& cached, py::handle array, Use use) {
+  const ArrayKind& kind = kind_of(array);
+  if (cached.layout == nullptr || !kind.is_torch || kind.exchange == nullptr) return false;
+  DLTensor now;
+  if (kind.exchange->dltensor_from_py_object_no_sync(array.ptr(), &now) != 0) {
+    PyErr_Clear();  // Reading it says what is wrong.
+    return false;
+  }
+  const Tensor& layout = *cached.layout;
+  void* data = static_cast<char*>(now.data) + now.byte_offset;
+  const detail::TensorRef view{
+      data,      layout.dtype, layout.device,        true, static_cast<std::size_t>(now.ndim),
+      now.shape, now.strides,  size_of(layout.dtype)};
+  if (!same_dtype_and_device(now, layout) || (now.ndim > 0 && now.strides == nullptr) ||
+      !view.has_layout(layout) || (data != cached.data && may_be_an_offset(data)) ||
+      (use != Use::measure && is_negated(array, kind)))
+    return false;
+  use == Use::read ? engine.move_gradient(cached, data) : engine.move(cached, data);
+  call.take_as_read(array, kind, use, layout);
+  return true;
+}
+
+void EngineAdapter::bind(Call& call, CachedTensor& cached, py::handle array, Use use, Name name) {
+  if (rebind_torch(call, cached, array, use)) return;
+  Tensor tensor;
+  call.read(array, use, name, tensor);
+  use == Use::read ? engine.bind_gradient(cached, tensor) : engine.bind(cached, tensor);
+}
+
+void EngineAdapter::set_shard(ParameterRecord& record, py::handle param) {
+  const ArrayKind& kind = kind_of(param);
+  if (!kind.is_dtensor()) return engine.set_shard(record, std::nullopt);
+  const auto [shape, offset] =
+      kind.library.attr("place_of_shard")(param).cast<std::array<std::vector<std::int64_t>, 2>>();
+  engine.set_shard(record, detail::Shard{Dims(shape), Dims(offset)});
+}
+
+/// Making an array is a good part of a small step, so a flag that is always false is reused. Users
+/// have it too, and can move its memory, so it is read anew each time.
+Result EngineAdapter::skip_flag(Call& call, bool can_skip) {
+  if (can_skip) return call.empty(DType::boolean);
+  Result flag{never_skipped_, {}};
+  if (flag.array && kind_of(flag.array).first_class) {
+    try {
+      read_array(flag.array, kind_of(flag.array), flag.tensor, call.check(), {"skipped"});
+      if (flag.tensor.shape.size() == 0 && flag.tensor.device == call.device() &&
+          flag.tensor.writable)
+        return flag;
+    } catch (const ValueError&) {  // NOLINT(bugprone-empty-catch): its memory was freed.
+    }
+  }
+  flag = call.empty(DType::boolean);
+  never_skipped_ = flag.array;
+  return flag;
+}
+
+py::tuple EngineAdapter::step(Call& call, StepOptions options, DType norm_dtype) {
+  std::optional<Result> norm;
+  if (options.max_grad_norm || options.skip_nonfinite)
+    options.norm_out = norm.emplace(call.empty(norm_dtype)).tensor;
+  const Result skipped = skip_flag(call, options.skip_nonfinite || options.skip_if);
+  options.skipped_out = static_cast<bool*>(skipped.tensor.data);
+  call.run([&](const Context& context) { engine.step(call.check(), options, context); });
+  return py::make_tuple(norm ? call.deliver(*norm) : py::none(), call.deliver(skipped));
+}
+
+py::dict EngineAdapter::statistics() const {
+  using namespace py::literals;
+  const detail::StepStatistics found = engine.statistics();
+  return py::dict("plans"_a = found.plans, "full_precision"_a = found.full_precision,
+                  "compressed"_a = found.compressed, "fast_path"_a = found.fast_path);
+}
+
+}  // namespace optimcore::bindings

@@ -1,0 +1,79 @@
+// What Python asks of a rule's schema, without stepping anything.
+#include <pybind11/stl.h>
+
+#include "bindings/python/bind.h"
+#include "bindings/python/hyperparameters.h"
+#include "core/layout.h"
+#include "optim/encodings/recode.h"
+
+namespace optimcore::bindings {
+namespace {
+
+py::dict defaults_of(const Schema& schema) {
+  py::dict values;
+  Hyperparameters group = schema.defaults();
+  for (const detail::Field& field : schema.fields) {
+    group.visit(field, [&]<class T>(T& value) {
+      if constexpr (std::is_same_v<T, Scalar>) {
+        values[field.name] = value.value;
+      } else if constexpr (std::is_same_v<T, std::uint8_t>) {
+        values[field.name] = field.choices[value];
+      } else {
+        values[field.name] = value;
+      }
+    });
+  }
+  return values;
+}
+
+/// Returns the group as numbers for XLA's handler.
+std::vector<double> pack(const Schema& schema, const py::dict& values) {
+  Call call(schema.name);
+  std::vector<double> numbers;
+  checked_group(call, schema, values, Name::kWhole, OtherKeys::refused).pack(numbers);
+  return numbers;
+}
+
+/// Of a row-major weight.
+py::list slots(const Schema& schema, const py::dict& values, const std::vector<std::int64_t>& shape,
+               const std::string& dtype) {
+  Call call(schema.name);
+  const Hyperparameters group =
+      checked_group(call, schema, values, Name::kWhole, OtherKeys::ignored);
+  const Tensor weight = detail::layout_of(detail::dtype_named(dtype).value(), Dims(shape));
+  return describe(detail::slots_for(group.declaration(), weight));
+}
+
+/// int16 values stand for the bits of bfloat16, which numpy lacks.
+void recode(const py::object& source, const py::object& source_scales, const py::object& target,
+            const py::object& target_scales, bool square) {
+  Call call("recode");
+  const auto read = [&](py::handle values, py::handle scales, Use use, const char* name) {
+    detail::EncodedTensor side;
+    call.read(values, use, {name}, side.values);
+    if (side.values.dtype == DType::int16) side.values.dtype = DType::bfloat16;
+    if (!scales.is_none()) call.read(scales, use, {name}, side.scales.emplace());
+    return side;
+  };
+  const detail::EncodedTensor to = read(target, target_scales, Use::write, "target");
+  const detail::EncodedTensor from = read(source, source_scales, Use::read, "source");
+  call.run([&](const Context& context) { detail::recode(from, to, square, context); });
+}
+
+}  // namespace
+
+void bind_schema(py::module_& module) {
+  py::class_<Schema>(module, "Schema")
+      .def_readonly("needs_whole_tensors", &Schema::needs_whole_tensors)
+      .def_readonly("uses_count", &Schema::uses_count)
+      .def("defaults", &defaults_of)
+      .def("pack", &pack)
+      .def("slots", &slots);
+  py::dict schemas;
+  for (const Schema* schema : detail::all_schemas())
+    schemas[schema->name] = py::cast(schema, py::return_value_policy::reference);
+  module.attr("schemas") = schemas;
+  module.def("recode", &recode);
+}
+
+}  // namespace optimcore::bindings

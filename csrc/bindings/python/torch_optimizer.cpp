@@ -1,0 +1,284 @@
+// The adapter behind optimcore.torch. torch's own groups and state are read afresh at every step,
+// as users and libraries change them at will. The optimizer's lock admits one thread at a time.
+#include <pybind11/stl.h>
+
+#include "bindings/python/bind.h"
+#include "bindings/python/engine_adapter.h"
+#include "bindings/python/values.h"
+
+namespace optimcore::bindings {
+namespace {
+
+const struct Attributes {
+  py::handle params = interned("params"), grad = interned("grad"), spec = interned("_spec"),
+             local = interned("_local_tensor"), placements = interned("placements");
+}* attribute = nullptr;
+
+py::object shards_module() { return py::module_::import("optimcore.torch._shards"); }
+
+/// Whether the call's kernels can read the number where it is.
+bool is_in_reach(const Call& call, const std::optional<Scalar>& number) {
+  return !number || !number->device.is_cuda() || number->device == call.device();
+}
+
+/// Finds each parameter's state. Hashing a tensor runs Python code, so the dict is walked instead
+/// for as long as its order is that of the parameters.
+class StateFinder {
+ public:
+  explicit StateFinder(const py::dict& state) : state_(state) {}
+
+  py::handle find(py::handle param) {
+    PyObject* key = nullptr;
+    PyObject* value = nullptr;
+    Py_ssize_t next = position_;
+    if (PyDict_Next(state_.ptr(), &next, &key, &value) != 0 && key == param.ptr()) {
+      position_ = next;
+      return value;
+    }
+    return PyDict_GetItem(state_.ptr(), param.ptr());
+  }
+
+ private:
+  const py::dict& state_;
+  Py_ssize_t position_ = 0;
+};
+
+class TorchOptimizer {
+ public:
+  /// A parameter's position in the whole list, its group's, and the parameter.
+  using Member = std::tuple<std::size_t, std::size_t, py::object>;
+
+  /// `rule_of(group)` names each group's rule. If it is None, all follow `rule`.
+  TorchOptimizer(const std::string& rule, py::object rule_of)
+      : schema_(detail::schema_named(rule)), rule_of_(std::move(rule_of)) {}
+
+  void check(const py::list& groups) const {
+    std::optional<StepOptions> shared;
+    for (std::size_t g = 0; g < groups.size(); ++g) {
+      Call call(schema_.name);  // Each group's learning rate may be on a device of its own.
+      Hyperparameters group = read(call, groups, g, shared);
+      group.validate(call.check(), detail::group_label(g, groups.size()));
+      if (const char* caveat = group.schema().caveat(group))
+        warn(std::string(schema_.name) + ": " + caveat);
+    }
+  }
+
+  /// The state that a plain tensor needs.
+  py::list slots(const py::dict& values, py::handle param, std::size_t position) const {
+    Call call(schema_.name);
+    Tensor weight;
+    call.read(param, Use::measure, {"params", position}, weight);
+    call.check().floating({"params", position}, weight);
+    Hyperparameters group = schema_for(values).defaults();
+    read_group(call, group, values, Name::kWhole, OtherKeys::ignored);
+    return describe(detail::slots_for(group.declaration(), weight));
+  }
+
+  /// Steps the `members`, or if there are none all parameters, by their own gradients. Returns the
+  /// norm and whether the step was skipped. Unless the state has just been `fitted`, it answers
+  /// None, having done nothing, if that may need fitting or the tensors span devices.
+  py::object step(const py::list& groups, const py::dict& state,
+                  const std::optional<std::vector<Member>>& members, bool fitted,
+                  const py::object& grad_scale, const py::object& grad_norm,
+                  const py::object& skip_if) {
+    Call call(schema_.name, {}, &adapter_.workspace);
+    Step step{call, groups, StateFinder(state), fitted};
+    call.expect(6 * (members ? members->size() : known_.size()));
+    adapter_.engine.begin();
+    if (members) {
+      for (const auto& [position, group, param] : *members) {
+        if (!select(step, position, group, param)) return py::none();
+      }
+    }
+    for (std::size_t g = 0, position = 0; !members && g < groups.size(); ++g) {
+      for (const py::handle param : py::list(groups[g][attribute->params])) {
+        if (!select(step, position++, g, call.hold(param))) return py::none();
+      }
+    }
+    if (!step.shared) return py::none();  // There is no gradient.
+    StepOptions& options = *step.shared;
+    if (!grad_scale.is_none()) options.grad_scale = read_scalar(call, grad_scale, {"grad_scale"});
+    if (!grad_norm.is_none()) options.grad_norm = read_scalar(call, grad_norm, {"grad_norm"});
+    if (!skip_if.is_none()) options.skip_if = read_scalar(call, skip_if, {"found_inf"});
+    if (!is_in_reach(call, options.grad_scale) || !is_in_reach(call, options.skip_if))
+      return py::none();
+
+    const py::object reduction = reduction_for(step);
+    call.reduce_with(reduction);
+    if (options.skip_if && !reduction.is_none())
+      options.skip_if = read_scalar(call, call.hold(reduction.attr("any")(skip_if)), {"found_inf"});
+    return adapter_.step(call, options, step.norm_dtype);
+  }
+
+  /// Has the next step ask for the state to be fitted.
+  void mark_unfitted() {
+    for (Known& known : known_) known.fitted = false;
+  }
+
+  py::dict statistics() const { return adapter_.statistics(); }
+
+ private:
+  /// What is kept about each position beside the engine's record.
+  struct Known {
+    bool fitted = false;
+    std::vector<py::handle> keys;  ///< For each slot.
+    py::object spec;               ///< Of a DTensor.
+    /// torch is slow to export a tensor that only Python refers to, so this holds the count.
+    /// Moments are not held, as their memory must be freed when a user drops them.
+    py::object count_capsule;
+  };
+
+  /// Parameters, each with its row in the engine's totals.
+  using Rows = std::vector<std::pair<std::size_t, PyObject*>>;
+
+  struct Step {
+    Call& call;
+    const py::list& groups;
+    StateFinder state;
+    bool fitted;
+    std::optional<StepOptions> shared = {};
+    std::pair<std::size_t, std::uint32_t> group = {Name::kWhole, 0};  ///< Ours, and the engine's.
+    DType norm_dtype = DType::float32;
+    std::size_t rows = 0;
+    Rows dtensors = {};
+  };
+
+  const Schema& schema_for(py::handle values) const {
+    if (rule_of_.is_none()) return schema_;
+    return detail::schema_named(call_with(rule_of_, values).cast<std::string_view>());
+  }
+
+  /// Reads group `g`. Its shared options must be those of any group that was read before.
+  Hyperparameters read(Call& call, const py::list& groups, std::size_t g,
+                       std::optional<StepOptions>& shared) const {
+    const py::dict values = groups[g];
+    Hyperparameters group = schema_for(values).defaults();
+    read_group(call, group, values, detail::group_label(g, groups.size()), OtherKeys::ignored);
+    if (!shared) shared = read_shared(call.check(), py::dict(groups[0]));
+    if (g == 0) return group;
+    const StepOptions own = read_shared(call.check(), values);
+    if (own.max_grad_norm != shared->max_grad_norm ||
+        own.skip_nonfinite != shared->skip_nonfinite || own.seed != shared->seed) {
+      call.check().fail({"groups", g},
+                        "must have the same max_grad_norm, skip_nonfinite and seed as the first");
+    }
+    return group;
+  }
+
+  static py::handle local(Call& call, py::handle tensor) {
+    return call.hold(kind_of(tensor).is_dtensor() ? py::getattr(tensor, attribute->local) : tensor);
+  }
+
+  /// A DTensor's gradient, spread as it is.
+  static py::object aligned(py::handle param, py::handle spec, py::object grad) {
+    if (kind_of(grad).is_dtensor()) {
+      const py::object own = py::getattr(grad, attribute->spec);
+      if (own.is(spec) ||
+          py::getattr(own, attribute->placements).equal(py::getattr(spec, attribute->placements)))
+        return grad;
+    }
+    return shards_module().attr("aligned_grad")(param);
+  }
+
+  /// False if the step cannot go on without help from Python.
+  bool select(Step& step, std::size_t position, std::size_t group, py::handle param) {
+    Call& call = step.call;
+    const std::size_t row = step.rows++;
+    py::object grad = py::getattr(param, attribute->grad);
+    if (grad.is_none()) {
+      adapter_.engine.select_idle(position);
+      return true;
+    }
+    py::object spec;
+    if (const ArrayKind& kind = kind_of(param); kind.is_dtensor()) {
+      spec = py::getattr(param, attribute->spec);
+      grad = aligned(param, spec, std::move(grad));
+      call.note_write(param, kind);
+      step.dtensors.emplace_back(row, param.ptr());
+    }
+    ParameterRecord& record = adapter_.engine.record(position);
+    adapter_.bind(call, record.weight, spec ? local(call, param) : param, Use::write,
+                  {"params", position});
+    if (record.weight.layout->device != call.device()) return false;
+    if (record.weight.layout->dtype == DType::float64) step.norm_dtype = DType::float64;
+    adapter_.bind(call, record.grad, local(call, grad), Use::read, {"grads", position});
+    if (step.group.first != group) {
+      Hyperparameters values = read(call, step.groups, group, step.shared);
+      if (!is_in_reach(call, values.lr())) return false;
+      const std::size_t label = detail::group_label(group, step.groups.size());
+      step.group = {group, adapter_.engine.add_group(values, label)};
+    }
+
+    if (position >= known_.size()) known_.resize(position + 1);
+    Known& known = known_[position];
+    const bool new_slots = adapter_.engine.select(call.check(), position, step.group.second);
+    if (new_slots) {
+      known.fitted = false;
+      known.keys.clear();
+      for (const detail::StateSlot& slot : *record.slots)
+        known.keys.push_back(interned(torch_key(slot).c_str()));
+    }
+    if (!known.fitted || !spec.is(known.spec)) {
+      adapter_.set_shard(record, param);
+      known.spec = std::move(spec);
+      reduction_ = {};
+    }
+    known.fitted = known.fitted || step.fitted;
+    return known.fitted && bind_state(step, position, param, record);
+  }
+
+  bool bind_state(Step& step, std::size_t position, py::handle param, ParameterRecord& record) {
+    const py::handle own = step.state.find(param);
+    if (!own || !PyDict_Check(own.ptr())) return false;
+    Known& known = known_[position];
+    const void* count_before = record.state[0].data;
+    for (std::size_t k = 0; k < record.state.size(); ++k) {
+      const detail::StateSlot& slot = (*record.slots)[k];
+      const py::handle found = PyDict_GetItemWithError(own.ptr(), known.keys[k].ptr());
+      if (!found || !kind_of(found).is_torch) return false;
+      const py::handle tensor = local(step.call, found);
+      CachedTensor& cached = record.state[k];
+      adapter_.bind(step.call, cached, tensor, Use::measure, {"params", position, slot.spec.name});
+      if (cached.layout->dtype != slot.layout.dtype || cached.layout->device != slot.layout.device)
+        return false;
+      if (k == 0 && cached.data != count_before)
+        known.count_capsule = kind_of(tensor).library.attr("export")(tensor);
+    }
+    return true;
+  }
+
+  /// The `Reduction` of optimcore.torch._shards for this step, or None. It is kept while the same
+  /// rows are spread in the same way.
+  py::object reduction_for(const Step& step) {
+    if (step.dtensors.empty()) return py::none();
+    if (!reduction_ || step.dtensors != reduced_) {
+      py::dict rows;
+      for (const auto& [row, param] : step.dtensors) rows[py::int_(row)] = py::handle(param);
+      reduction_ = shards_module().attr("reduction_of_rows")(rows);
+      reduced_ = step.dtensors;
+    }
+    return reduction_;
+  }
+
+  const Schema& schema_;
+  py::object rule_of_;
+  EngineAdapter adapter_;
+  std::vector<Known> known_;
+  py::object reduction_;
+  Rows reduced_;  ///< Only compared: the parameters may be gone.
+};
+
+}  // namespace
+
+void bind_torch_optimizer(py::module_& module) {
+  attribute = new Attributes;
+  py::class_<TorchOptimizer>(module, "TorchOptimizer")
+      .def(py::init<const std::string&, py::object>())
+      .def("check", &TorchOptimizer::check)
+      .def("slots", &TorchOptimizer::slots)
+      .def("step", &TorchOptimizer::step)
+      .def("mark_unfitted", &TorchOptimizer::mark_unfitted)
+      .def("statistics", &TorchOptimizer::statistics);
+}
+
+}  // namespace optimcore::bindings

@@ -1,0 +1,87 @@
+// The stages of an element-wise rule: its coefficients, and then one pass over each tensor.
+#pragma once
+
+#include "optim/cuda/fast_path.h"
+#include "optim/rule_tables.h"
+
+namespace optimcore::detail {
+
+template <class Rule>
+class ElementwiseStages final : public RuleTables<Rule> {
+ public:
+  static constexpr bool kNeedsWholeTensors = false;
+
+  void clear(std::size_t expected) override {
+    Base::clear(expected);
+    kernel_of_.clear();
+    entry_counts_ = {};
+  }
+
+  void add_idle() override {
+    Base::add_idle();
+    kernel_of_.push_back(kKernels);
+  }
+
+  bool add(const ParameterTensors& param) override {
+    const bool dense = Base::add(param);
+    const std::size_t i = kernel_of_.size();
+    int kernel = this->is_compressed(i) ? kGeneral : kFull;
+    if (kernel == kGeneral && param.weight.device.is_cuda())
+      kernel = fast_path_for<Rule>(this->list_.entries[i], this->compressed_[i]).value_or(kGeneral);
+    kernel_of_.push_back(static_cast<std::uint8_t>(kernel));
+    ++entry_counts_[kernel];
+    return dense;
+  }
+
+  void count_kernels(StepStatistics& statistics) const override {
+    statistics.full_precision += entry_counts_[kFull];
+    statistics.compressed += entry_counts_[kGeneral];
+    statistics.fast_path += this->compressed_count_ - entry_counts_[kGeneral];
+  }
+
+  void plan(Executor& executor, const StepInputs& inputs) override {
+    this->plan_coefficients(executor, inputs);
+    for_kernels_in_use([&]<class K>(int number, std::type_identity<K>) {
+      executor.plan_map<K>(passes_[number], this->list_,
+                           [&](std::size_t i) { return kernel_of_[i] == number; });
+    });
+  }
+
+  void run(Executor& executor, const double* squares, Part /*part*/) override {
+    this->compute_coefficients(executor, squares);
+    for_kernels_in_use([&]<class K>(int number, std::type_identity<K>) {
+      const K kernel = this->template kernel<K>();
+      if constexpr (requires { typename K::FixedDTypes; }) {
+        executor.on_cuda([&](auto stream) { cuda::map(kernel, passes_[number], true, stream); });
+      } else {
+        executor.map(kernel, passes_[number], Order::backwards);
+      }
+    });
+  }
+
+ private:
+  using Base = RuleTables<Rule>;
+
+  /// The kernels are numbered from the fast paths on.
+  static constexpr int kGeneral = kFastMixes.size();
+  static constexpr int kFull = kGeneral + 1;
+  static constexpr int kKernels = kFull + 1;
+
+  template <class Use>
+  void for_kernels_in_use(Use use) const {
+    const auto offer = [&](int number, auto type) {
+      if (entry_counts_[number] > 0) use(number, type);
+    };
+    [&]<int... kMix>(std::integer_sequence<int, kMix...>) {
+      (offer(kMix, std::type_identity<ApplyFast<Rule, kMix>>{}), ...);
+    }(std::make_integer_sequence<int, kGeneral>{});
+    offer(kGeneral, std::type_identity<Apply<Rule, CompressedFor<Rule>>>{});
+    offer(kFull, std::type_identity<Apply<Rule, FullPrecision>>{});
+  }
+
+  std::vector<std::uint8_t> kernel_of_;  ///< For each entry.
+  std::array<std::size_t, kKernels> entry_counts_{};
+  std::array<Pass<Base::kOperands>, kKernels> passes_{};
+};
+
+}  // namespace optimcore::detail

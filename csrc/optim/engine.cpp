@@ -1,0 +1,181 @@
+#include "optim/engine.h"
+
+#include "grad/norm_kernels.h"
+#include "optim/stages.h"
+#include "optim/validation.h"
+
+namespace optimcore::detail {
+
+Engine::Engine() = default;
+Engine::~Engine() = default;
+
+void Engine::begin() {
+  // Tensors whose shapes keep changing would otherwise grow the cache for ever.
+  if (cache_.size() > 1024 + 16 * records_.size()) {
+    records_.clear();
+    cache_ = {};
+    stale_ = true;
+  }
+  groups_.clear();
+  declarations_.clear();
+  labels_.clear();
+  selected_.clear();
+}
+
+std::uint32_t Engine::add_group(const Hyperparameters& group, std::size_t label) {
+  declarations_.push_back(cache_.declaration(group));
+  labels_.push_back(label);
+  groups_.push_back(group);
+  return static_cast<std::uint32_t>(groups_.size() - 1);
+}
+
+void Engine::move_gradient(CachedTensor& cached, void* data) {
+  if (data == cached.data) return;
+  // Its alignment decides which kernel it takes.
+  const auto difference =
+      reinterpret_cast<std::uintptr_t>(data) - reinterpret_cast<std::uintptr_t>(cached.data);
+  stale_ = stale_ || data == nullptr || difference % 16 != 0;
+  gradients_moved_ = true;
+  cached.data = data;
+}
+
+void Engine::set_shard(ParameterRecord& param, std::optional<Shard> shard) {
+  param.shard_ = shard ? std::make_unique<Shard>(std::move(*shard)) : nullptr;
+  stale_ = true;
+}
+
+bool Engine::select(Checker& check, std::size_t position, std::uint32_t group) {
+  selected_.push_back({static_cast<std::uint32_t>(position), group});
+  ParameterRecord& param = records_[position];
+  if (param.declaration_ == declarations_[group] && param.slots_layout_ == param.weight.layout)
+    return false;
+  check.floating({"params", position}, param.weight.view());
+  param.slots = cache_.slots(*declarations_[group], param.weight.layout).get();
+  param.state.assign(param.slots->size(), {});
+  param.declaration_ = declarations_[group];
+  param.slots_layout_ = param.weight.layout;
+  return stale_ = true;
+}
+
+std::shared_ptr<const Slots> Engine::slots_for(const Hyperparameters& group, const Tensor& weight) {
+  return cache_.slots(*cache_.declaration(group), cache_.layout(weight));
+}
+
+void Engine::step(Checker& check, const StepOptions& options, const Context& context, Part part) {
+  if (!reuse_plan(check, options)) make_plan(check, options);
+  StepInputs inputs{groups_, checked_clip(check, options), options.seed};
+  for (std::size_t g = 0; g < groups_.size(); ++g) groups_[g].validate(check, labels_[g]);
+  const bool measures =
+      !options.grad_norm && (options.max_grad_norm || options.skip_nonfinite || options.norm_out);
+
+  Executor executor(check.device(), context);
+  Pass<kPair> measure{};
+  Sums squares{};
+  if (measures) executor.plan_reduce<Measure<SumSquares>>(measure, squares, gradients_);
+  for (const RuleStages& rule : rules_) {
+    rule.stages->plan(executor, inputs);
+    inputs.clip.results = {};  // Every rule comes to the same decision, and the first reports it.
+  }
+  executor.commit();
+  if (measures) executor.reduce(Measure<SumSquares>{}, measure, squares);
+  for (const RuleStages& rule : rules_) rule.stages->run(executor, squares.per_entry, part);
+}
+
+bool Engine::reuse_plan(Checker& check, const StepOptions& options) {
+  const auto first = std::ranges::find_if(selected_, [](Selected s) { return s.group != kIdle; });
+  if (stale_ || first == selected_.end() || selected_ != planned_) return false;
+  check.floating({"params", first->position}, records_[first->position].weight.view());
+  if (gradients_moved_ && !follow_gradients()) return false;
+
+  // The results are somewhere else each time.
+  AliasCheck results(check, 3);
+  add_results(check, results, options);
+  results.check_disjoint();
+  return std::ranges::none_of(results.targets(), [&](Interval result) {
+    return written_memory_.touches(result) ||
+           std::ranges::any_of(gradient_memory_, [&](Interval g) { return g.touches(result); });
+  });
+}
+
+/// False if a gradient has moved to a place that needs a closer look.
+bool Engine::follow_gradients() {
+  for (std::size_t i = 0; i < selected_.size(); ++i) {
+    if (selected_[i].group == kIdle) continue;
+    const CachedTensor& grad = records_[selected_[i].position].grad;
+    char*& listed = gradients_.entries[i].data[0];
+    if (grad.data == listed) continue;
+    listed = static_cast<char*>(grad.data);
+    gradient_memory_[i] = interval_of(*grad.layout, grad.data);
+    if (written_memory_.touches(gradient_memory_[i])) return false;
+    for (const RuleStages& rule : rules_) rule.stages->move_gradient(i, grad.data);
+  }
+  gradients_moved_ = false;
+  return true;
+}
+
+void Engine::choose_stages() {
+  const auto in_use = [&](const RuleStages& rule) {
+    return std::ranges::any_of(groups_,
+                               [&](auto& group) { return &group.schema() == rule.schema; });
+  };
+  std::erase_if(rules_, [&](const RuleStages& rule) { return !in_use(rule); });
+  for (const Hyperparameters& group : groups_) {
+    const Schema* schema = &group.schema();
+    if (std::ranges::find(rules_, schema, &RuleStages::schema) == rules_.end())
+      rules_.push_back({schema, schema->make_stages()});
+  }
+  for (const RuleStages& rule : rules_) rule.stages->clear(selected_.size());
+}
+
+void Engine::make_plan(Checker& check, const StepOptions& options) {
+  stale_ = true;
+  choose_stages();
+  gradients_.clear(selected_.size());
+  gradient_memory_.assign(selected_.size(), {});
+  AliasCheck aliasing(check, 4 * selected_.size() + 3);
+  // The weights come first, so that the state, which is usually in address order, stays in a run.
+  for (const auto [position, group] : selected_) {
+    if (group != kIdle) check_weight_and_gradient(check, aliasing, position, records_[position]);
+  }
+
+  std::vector<Tensor> state;
+  for (std::size_t i = 0; i < selected_.size(); ++i) {
+    const auto [position, group] = selected_[i];
+    if (group == kIdle) {
+      gradients_.add_empty();
+      for (const RuleStages& rule : rules_) rule.stages->add_idle();
+      continue;
+    }
+    const ParameterRecord& param = records_[position];
+    const Tensor weight = param.weight.view();
+    const Tensor grad = param.grad.view();
+    const auto update = param.update.layout ? std::optional(param.update.view()) : std::nullopt;
+    check_state(check, aliasing, position, param, param.shard_.get(), state);
+    gradient_memory_[i] = interval_of(grad);
+    gradients_.add({&grad}, AxisOrder(weight));
+    for (const RuleStages& rule : rules_) {
+      if (rule.schema != &groups_[group].schema()) {
+        rule.stages->add_idle();
+        continue;
+      }
+      // The norm reads a gradient as the rule does, which fixes the order of its sum.
+      gradients_.entries.back().dense =
+          rule.stages->add({position, group, weight, grad, update ? &*update : nullptr,
+                            *param.slots, state, param.shard_.get()});
+    }
+  }
+  written_memory_ = IntervalSet(aliasing.targets());
+  add_results(check, aliasing, options);
+  aliasing.check_disjoint();
+  planned_ = selected_;
+  stale_ = gradients_moved_ = false;
+  ++plans_;
+}
+
+StepStatistics Engine::statistics() const {
+  StepStatistics statistics{plans_};
+  for (const RuleStages& rule : rules_) rule.stages->count_kernels(statistics);
+  return statistics;
+}
+
+}  // namespace optimcore::detail

@@ -1,0 +1,162 @@
+// The step engine, which every front end drives: it validates, plans and launches.
+//
+//   engine.begin();
+//   const auto group = engine.add_group(hyperparameters);
+//   for (each parameter to step) {
+//     ParameterRecord& param = engine.record(position);
+//     engine.bind(param.weight, ...);
+//     engine.bind_gradient(param.grad, ...);
+//     engine.select(check, position, group);
+//     for (each k of *param.slots) engine.bind(param.state[k], ...);
+//   }
+//   engine.step(check, options, context);
+//
+// The engine owns no tensor. A caller binds, at every step, all memory that anyone else could have
+// moved. If nothing has changed but where gradients lie, the last step's checks and tables are
+// reused. The cost of a step depends only on the parameters that are selected.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "core/aliasing.h"
+#include "core/tensor_list.h"
+#include "optim/metadata_cache.h"
+#include "optimcore/step.h"
+
+namespace optimcore::detail {
+
+/// Where a local tensor lies within the whole one, so that it rounds as that would.
+struct Shard {
+  Dims whole_shape;
+  Dims offset;
+};
+
+struct ParameterRecord {
+  CachedTensor weight, grad;
+  /// If it is bound, it receives the change to the weight, and the weight is only read.
+  CachedTensor update;
+  /// Set by `select`. Whenever that changes them, `state` is empty again.
+  const Slots* slots = nullptr;
+  std::vector<CachedTensor> state;  ///< One for each slot.
+
+ private:
+  friend class Engine;
+
+  const MetadataCache::Declaration* declaration_ = nullptr;
+  const Tensor* slots_layout_ = nullptr;  ///< The weight's layout when `slots` were chosen.
+  std::unique_ptr<Shard> shard_;
+};
+
+/// For callers who cannot combine shards inside a reduce hook, but only between two calls. Under a
+/// rule with a trust ratio, the first part ends once the hook has seen the sums, and the second
+/// starts with the hook supplying them. Each counts a step.
+enum class Part : std::uint8_t { whole, first, second };
+
+/// What the engine has done, for tests and profiling.
+struct StepStatistics {
+  std::size_t plans = 0;  ///< The steps that had to check and list their tensors.
+  /// The tensors that each kind of kernel took in the last step (optim/storage.h).
+  std::size_t full_precision = 0, compressed = 0, fast_path = 0;
+};
+
+class Engine {
+ public:
+  Engine();
+  ~Engine();
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+
+  /// Starts a step, with no groups and no parameters selected.
+  void begin();
+  /// Returns its number for `select`. Messages name it by `label`, as in `option_name`.
+  std::uint32_t add_group(const Hyperparameters& group, std::size_t label = Name::kWhole);
+
+  /// Valid until the next call. `position` is in the whole list, and keys the rounding noise.
+  ParameterRecord& record(std::size_t position) {
+    if (position >= records_.size()) records_.resize(position + 1);
+    return records_[position];
+  }
+
+  void bind(CachedTensor& cached, const Tensor& tensor) {
+    set_layout(cached, tensor);
+    move(cached, tensor.data);
+  }
+  void bind_gradient(CachedTensor& cached, const Tensor& tensor) {
+    set_layout(cached, tensor);
+    move_gradient(cached, tensor.data);
+  }
+  void unbind(CachedTensor& cached) {
+    stale_ = stale_ || cached.layout != nullptr;
+    cached = {};
+  }
+  /// These bind a tensor whose layout is known to be the cached one.
+  void move(CachedTensor& cached, void* data) {
+    if (data == cached.data) return;
+    cached.data = data;
+    stale_ = true;
+  }
+  void move_gradient(CachedTensor& cached, void* data);
+
+  void set_shard(ParameterRecord& param, std::optional<Shard> shard);
+
+  /// Adds a parameter, whose weight is bound, to the step. Returns whether its slots are new.
+  bool select(Checker& check, std::size_t position, std::uint32_t group);
+  /// Adds one without a gradient. It has its row for the reduce hook, and the global norm is summed
+  /// in the same order as if its gradient were zero.
+  void select_idle(std::size_t position) {
+    selected_.push_back({static_cast<std::uint32_t>(position), kIdle});
+  }
+
+  /// Throws TypeError or ValueError before anything is written.
+  void step(Checker& check, const StepOptions& options, const Context& context,
+            Part part = Part::whole);
+
+  /// The state that a valid weight needs.
+  std::shared_ptr<const Slots> slots_for(const Hyperparameters& group, const Tensor& weight);
+  StepStatistics statistics() const;
+
+ private:
+  static constexpr std::uint32_t kIdle = ~std::uint32_t{0};
+
+  struct Selected {
+    std::uint32_t position, group;
+    bool operator==(const Selected&) const = default;
+  };
+  struct RuleStages {
+    const Schema* schema;
+    std::unique_ptr<Stages> stages;
+  };
+
+  void set_layout(CachedTensor& cached, const Tensor& tensor) {
+    if (cached.has_layout(TensorRef::of(tensor))) return;
+    cached.layout = cache_.layout(tensor);
+    stale_ = true;
+  }
+
+  bool reuse_plan(Checker& check, const StepOptions& options);
+  bool follow_gradients();
+  void make_plan(Checker& check, const StepOptions& options);
+  void choose_stages();
+
+  MetadataCache cache_;
+  std::vector<ParameterRecord> records_;
+
+  // The step that is being described.
+  std::vector<Hyperparameters> groups_;
+  std::vector<MetadataCache::Declaration*> declarations_;
+  std::vector<std::size_t> labels_;
+  std::vector<Selected> selected_;
+
+  // The plan, and what it was made for.
+  bool stale_ = true;
+  bool gradients_moved_ = false;
+  std::vector<Selected> planned_;
+  std::vector<RuleStages> rules_;
+  TensorList<kPair> gradients_;
+  std::vector<Interval> gradient_memory_;
+  IntervalSet written_memory_;
+  std::size_t plans_ = 0;
+};
+
+}  // namespace optimcore::detail

@@ -1,0 +1,90 @@
+// Generating a rule's schema from its header.
+#pragma once
+
+#include "optim/elementwise_stages.h"
+#include "optim/schema.h"
+#include "optim/trust_stages.h"
+
+namespace optimcore::detail {
+
+/// What `Rule::fields` is given. It notes where each member lies in `options`.
+struct FieldCollector {
+  const void* options;
+  std::vector<Field> fields = {};
+
+  void operator()(const char* name, const double& value, Range range) {
+    add(name, Field::Type::number, &value).range = range;
+  }
+  void operator()(const char* name, const std::optional<double>& value, Range range) {
+    add(name, Field::Type::optional_number, &value).range = range;
+  }
+  void operator()(const char* name, const std::array<double, 2>& value, Range range) {
+    add(name, Field::Type::pair, &value).range = range;
+  }
+  void operator()(const char* name, const Scalar& value, Range range) {
+    add(name, Field::Type::scalar, &value).range = range;
+  }
+  template <class Enum, std::size_t kCount>
+  void operator()(const char* name, const Enum& value, std::array<const char*, kCount> choices) {
+    static_assert(sizeof(Enum) == 1);
+    add(name, Field::Type::choice, &value).choices.assign(choices.begin(), choices.end());
+  }
+  void operator()(const char* name, const bool& value) { add(name, Field::Type::flag, &value); }
+
+ private:
+  Field& add(const char* name, Field::Type type, const void* value) {
+    const std::size_t offset = static_cast<const char*>(value) - static_cast<const char*>(options);
+    return fields.emplace_back(Field{name, type, offset});
+  }
+};
+
+template <class Rule>
+std::vector<Field> fields_of() {
+  const typename Rule::Options o;
+  FieldCollector field{&o};
+  field("lr", o.lr, kNonNegative);
+  Rule::fields(o, field);
+  field("maximize", o.maximize);
+  field("weight_update", o.storage.weight_update, std::array{"master", "stochastic", "nearest"});
+  field("state_dtype", o.storage.state_dtype, std::array{"float32", "bfloat16", "int8"});
+  field("ema_decay", o.storage.ema_decay, kFraction);
+  return field.fields;
+}
+
+template <class Rule>
+void declare_state(const Hyperparameters& group, StateDeclaration& out) {
+  const auto& o = group.as<typename Rule::Options>();
+  const auto moments = Rule::moments(o);
+  const auto statistics = Rule::statistics(o);
+  out.rule = Rule::name;
+  out.moments.assign(moments.begin(), moments.end());
+  out.statistics.assign(statistics.begin(), statistics.end());
+  out.weight_update = o.storage.weight_update;
+  out.state_dtype = o.storage.state_dtype;
+  out.has_average = o.storage.ema_decay.has_value();
+}
+
+template <class Rule, class RuleStages>
+const Schema& make_schema() {
+  using Options = typename Rule::Options;
+  static const Schema kSchema{
+      .name = Rule::name,
+      .fields = fields_of<Rule>(),
+      .needs_whole_tensors = RuleStages::kNeedsWholeTensors,
+      .uses_count = Rule::kUsesCount,
+      .defaults = [] { return Hyperparameters(make_schema<Rule, RuleStages>(), Options{}); },
+      .declare = declare_state<Rule>,
+      .conflict = [](const Hyperparameters& group) { return Rule::conflict(group.as<Options>()); },
+      .caveat = [](const Hyperparameters& group) { return Rule::caveat(group.as<Options>()); },
+      .make_stages = []() -> std::unique_ptr<Stages> { return std::make_unique<RuleStages>(); }};
+  return kSchema;
+}
+
+#define OPTIMCORE_DEFINE_SCHEMA(Rule, RuleStages)             \
+  const Schema& schema_of(const Rule::Options& /*options*/) { \
+    return make_schema<Rule, RuleStages<Rule>>();             \
+  }
+#define OPTIMCORE_HOST_ELEMENTWISE(Rule) OPTIMCORE_DEFINE_SCHEMA(Rule, ElementwiseStages)
+#define OPTIMCORE_HOST_TRUST_RATIO(Rule) OPTIMCORE_DEFINE_SCHEMA(Rule, TrustRatioStages)
+
+}  // namespace optimcore::detail

@@ -1,0 +1,148 @@
+// The tables that every kind of rule needs, and the stage that computes coefficients from them.
+#pragma once
+
+#include "optim/stages.h"
+#include "optim/step_kernels.h"
+
+namespace optimcore::detail {
+
+/// Where a weight's elements lie in the row-major order of the whole tensor, for rounding noise.
+struct ElementIndices {
+  std::uint32_t strides_at;  ///< In `stride_table`, or zero if that is their order in memory.
+  std::uint32_t first;
+};
+ElementIndices list_indices(const Tensor& weight, const Shard* shard,
+                            std::vector<std::int64_t>& stride_table);
+
+/// A square below float32's normal range has a root below 1e-19, or 1e-16 once its bias is
+/// corrected. Beside an `eps` under this bound that is no longer negligible.
+inline constexpr double kSmallestEpsForFlushing = 1e-12;
+
+template <class Rule>
+class RuleTables : public Stages {
+ public:
+  void clear(std::size_t expected) override {
+    list_.clear(expected);
+    params_.clear();
+    compressed_.clear();
+    statistics_.clear();
+    compressed_count_ = active_count_ = 0;
+  }
+
+  void add_idle() override {
+    list_.add_empty();
+    add_blank_metadata();
+  }
+
+  bool add(const ParameterTensors& param) override {
+    add_blank_metadata();
+    typename TensorList<kOperands>::Operands operands = {&param.weight, &param.grad};
+    operands[kUpdate<Rule>] = param.update;
+    CompressedMetadata<Rule>& stored = compressed_.back();
+    for (std::size_t k = 0; k < param.slots.size(); ++k) {
+      const StateSlot& slot = param.slots[k];
+      const Tensor& tensor = param.state[k];
+      switch (slot.role) {
+        case Role::count:
+          params_.back() = {static_cast<std::int64_t*>(tensor.data), param.group, param.position};
+          break;
+        case Role::master: operands[kMaster] = &tensor; break;
+        case Role::average: operands[kAverage] = &tensor; break;
+        case Role::moment:
+          operands[kMoment + slot.number] = &tensor;
+          stored.encodings[slot.number] = slot.encoding;
+          break;
+        case Role::scales:
+          stored.scales[slot.number] = static_cast<std::uint16_t*>(tensor.data);
+          break;
+        case Role::statistic:
+          statistics_.end()[slot.number - kStatisticCount<Rule>] =
+              static_cast<double*>(tensor.data);
+          break;
+      }
+    }
+    list_.add(operands);
+    ++active_count_;
+    if (is_compressed(list_.entries.size() - 1)) {
+      const ElementIndices indices = list_indices(param.weight, param.shard, list_.stride_table);
+      stored.index_strides_at = indices.strides_at;
+      stored.first_index = indices.first;
+      ++compressed_count_;
+    }
+    return list_.entries.back().dense;
+  }
+
+  void move_gradient(std::size_t entry, void* data) override {
+    if (is_active(entry)) list_.entries[entry].data[kGrad] = static_cast<char*>(data);
+  }
+
+ protected:
+  static constexpr int kOperands = kStepOperands<Rule>;
+
+  bool is_active(std::size_t entry) const { return params_[entry].count != nullptr; }
+
+  /// Whether an active entry needs the `Compressed` policy.
+  bool is_compressed(std::size_t i) const {
+    const TensorEntry<kOperands>& entry = list_.entries[i];
+    const auto is_encoded = [](Encoding encoding) { return encoding != Encoding::full; };
+    return (size_of(entry.dtype[kWeight]) == 2 && entry.data[kMaster] == nullptr) ||
+           entry.data[kUpdate<Rule>] != nullptr ||
+           std::ranges::any_of(compressed_[i].encodings, is_encoded);
+  }
+
+  void plan_coefficients(Executor& executor, const StepInputs& inputs) {
+    groups_.assign(inputs.groups.size(), {});
+    may_flush_ = true;
+    for (std::size_t g = 0; g < groups_.size(); ++g) {
+      if (std::string_view(inputs.groups[g].schema().name) != Rule::name) continue;
+      groups_[g] = inputs.groups[g].as<typename Rule::Options>();
+      if constexpr (kHasSquare<Rule>)
+        may_flush_ = may_flush_ && groups_[g].eps >= kSmallestEpsForFlushing;
+    }
+    prepare_ = {};
+    prepare_.clip = inputs.clip;
+    prepare_.seed = inputs.seed;
+    executor.stage(prepare_.entries, list_.entries);
+    executor.stage(prepare_.params, params_);
+    executor.stage(prepare_.groups, groups_);
+    executor.reserve(prepare_.coefficients, params_.size());
+    if (kStatisticCount<Rule> > 0) executor.stage(prepare_.statistics, statistics_);
+    if (compressed_count_ == 0) return;
+    executor.stage(prepare_.compressed_metadata, compressed_);
+    executor.stage(prepare_.stride_table, list_.stride_table);
+    executor.reserve(prepare_.compressed, params_.size());
+  }
+
+  void compute_coefficients(const Executor& executor, const double* squares) const {
+    executor.decide(prepare_, squares, params_.size());
+  }
+
+  /// A kernel that reads those coefficients.
+  template <class K>
+  K kernel() const {
+    K made{};
+    made.coefficients = prepare_.coefficients;
+    made.compressed = prepare_.compressed;
+    made.may_flush = may_flush_;
+    return made;
+  }
+
+  TensorList<kOperands> list_;
+  std::vector<CompressedMetadata<Rule>> compressed_;
+  std::size_t active_count_ = 0, compressed_count_ = 0;
+  PrepareStep<Rule> prepare_{};
+
+ private:
+  void add_blank_metadata() {
+    params_.emplace_back();
+    compressed_.emplace_back();
+    statistics_.resize(statistics_.size() + kStatisticCount<Rule>);
+  }
+
+  std::vector<ParameterMetadata> params_;
+  std::vector<double*> statistics_;
+  std::vector<typename Rule::Options> groups_;
+  bool may_flush_ = true;
+};
+
+}  // namespace optimcore::detail

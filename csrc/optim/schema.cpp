@@ -1,0 +1,106 @@
+#include "optim/schema.h"
+
+#include <utility>
+
+#include "optim/rules/list.h"
+
+namespace optimcore::detail {
+namespace {
+
+/// A schedule that decays to zero can miss it by its own rounding, up to this much.
+constexpr double kScheduleRounding = 1e-9;
+
+struct FieldCheck {
+  Checker& check;
+  const Field& field;
+  Name name;
+
+  void operator()(double value) const { check.number(name, value, field.range); }
+  void operator()(const std::array<double, 2>& pair) const {
+    for (const double value : pair) (*this)(value);
+  }
+  void operator()(const std::optional<double>& value) const {
+    if (value) (*this)(*value);
+  }
+  void operator()(Scalar& scalar) const {
+    const bool readable = !scalar.device.is_cuda() && is_floating(scalar.dtype);
+    if (readable && read(scalar) < 0 && read(scalar) > -kScheduleRounding) scalar = 0.0;
+    scalar = check.scalar(name, scalar, field.range);
+  }
+  void operator()(std::uint8_t choice) const {
+    if (choice >= field.choices.size()) check.fail(name, "must be one of its enumerators");
+  }
+  void operator()(bool /*flag*/) const {}
+};
+
+/// Replaces each number in the fields, but for scalars, by `exchange(number)`. None is NaN.
+template <class Exchange>
+void exchange_numbers(Hyperparameters& group, Exchange exchange) {
+  for (const Field& field : group.schema().fields) {
+    group.visit(field, [&]<class T>(T& value) {
+      if constexpr (std::is_same_v<T, std::array<double, 2>>) {
+        for (double& number : value) number = exchange(number);
+      } else if constexpr (std::is_same_v<T, std::optional<double>>) {
+        const double number = exchange(value.value_or(NAN));
+        value = std::isnan(number) ? std::nullopt : T(number);
+      } else if constexpr (std::is_arithmetic_v<T>) {
+        value = static_cast<T>(exchange(value));
+      }
+    });
+  }
+}
+
+}  // namespace
+
+void Hyperparameters::validate(Checker& check, std::size_t group) {
+  for (const Field& field : schema_->fields)
+    visit(field, FieldCheck{check, field, option_name(group, field.name)});
+  if (const char* conflict = schema_->conflict(*this)) {
+    check.fail(group == Name::kWhole ? Name{"the hyperparameters"} : Name{"groups", group},
+               std::string("cannot be used: ") + conflict);
+  }
+}
+
+StateDeclaration Hyperparameters::declaration() const {
+  StateDeclaration declaration;
+  schema_->declare(*this, declaration);
+  return declaration;
+}
+
+void Hyperparameters::pack(std::vector<double>& numbers) {
+  exchange_numbers(*this, [&](double number) { return numbers.emplace_back(number); });
+}
+
+void Hyperparameters::unpack(std::span<const double>& numbers, const Scalar& rate) {
+  exchange_numbers(*this, [&](double /*old*/) {
+    if (numbers.empty()) throw ValueError("the hyperparameters were packed for another rule");
+    return std::exchange(numbers, numbers.subspan(1)).front();
+  });
+  lr() = rate;
+}
+
+Scalar& Hyperparameters::lr() {
+  return *std::launder(reinterpret_cast<Scalar*>(bytes_ + schema_->field("lr")->offset));
+}
+
+const Field* Schema::field(std::string_view field_name) const {
+  for (const Field& candidate : fields) {
+    if (field_name.starts_with(*candidate.name) && field_name == candidate.name) return &candidate;
+  }
+  return nullptr;
+}
+
+std::span<const Schema* const> all_schemas() {
+#define OPTIMCORE_SCHEMA(Rule, kind) &schema_of(Rule##Options{}),
+  static const std::array kSchemas = {OPTIMCORE_RULES(OPTIMCORE_SCHEMA)};
+  return kSchemas;
+}
+
+const Schema& schema_named(std::string_view name) {
+  for (const Schema* schema : all_schemas()) {
+    if (name == schema->name) return *schema;
+  }
+  throw ValueError("there is no rule named " + std::string(name));
+}
+
+}  // namespace optimcore::detail

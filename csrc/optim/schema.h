@@ -1,0 +1,122 @@
+// A rule's schema: all that the engine and the front ends know about it. It is generated from the
+// rule's header (rules/rule.h), and nothing else describes the rule.
+#pragma once
+
+#include <cstddef>
+#include <cstring>
+#include <memory>
+#include <new>
+#include <span>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+#include "core/check.h"
+#include "optim/slots.h"
+
+namespace optimcore::detail {
+
+struct Schema;
+class Stages;
+
+/// One member of a rule's options struct.
+struct Field {
+  enum class Type : std::uint8_t { number, optional_number, pair, scalar, choice, flag };
+
+  const char* name;
+  Type type;
+  std::size_t offset;
+  Range range = {};
+  std::vector<const char*> choices = {};  ///< The names of an enum's values.
+};
+
+/// One group's options, for any rule.
+class Hyperparameters {
+ public:
+  template <class Options>
+  Hyperparameters(const Schema& schema, const Options& options) : schema_(&schema) {
+    static_assert(sizeof(Options) <= kCapacity && std::is_trivially_copyable_v<Options>);
+    new (bytes_) Options(options);
+  }
+
+  const Schema& schema() const { return *schema_; }
+
+  template <class Options>
+  const Options& as() const {
+    return *std::launder(reinterpret_cast<const Options*>(bytes_));
+  }
+
+  /// Calls `use` with a reference to the field's value. A choice comes as its number.
+  template <class Use>
+  void visit(const Field& field, Use use) {
+    void* value = bytes_ + field.offset;
+    switch (field.type) {
+      using enum Field::Type;
+      case number: return use(*static_cast<double*>(value));
+      case optional_number: return use(*static_cast<std::optional<double>*>(value));
+      case pair: return use(*static_cast<std::array<double, 2>*>(value));
+      case scalar: return use(*static_cast<Scalar*>(value));
+      case choice: return use(*static_cast<std::uint8_t*>(value));
+      case flag: return use(*static_cast<bool*>(value));
+    }
+  }
+
+  Scalar& lr();
+
+  void copy_field(const Field& field, const Hyperparameters& from) {
+    visit(field, [&](auto& value) {
+      std::memcpy(static_cast<void*>(&value), from.bytes_ + field.offset, sizeof value);
+    });
+  }
+
+  /// Refuses invalid values, and reads any that are in host memory, as kernels cannot. Messages
+  /// name the group as `option_name` does.
+  void validate(Checker& check, std::size_t group);
+
+  StateDeclaration declaration() const;
+
+  /// As plain numbers, and back. All that are tensors, such as `lr`, are given separately.
+  void pack(std::vector<double>& numbers);
+  void unpack(std::span<const double>& numbers, const Scalar& rate);
+
+ private:
+  static constexpr std::size_t kCapacity = 192;
+
+  const Schema* schema_;
+  alignas(double) std::byte bytes_[kCapacity] = {};
+};
+
+struct Schema {
+  const char* name;
+  std::vector<Field> fields;
+  /// Whether a stage reduces over each tensor, so that a shard alone gives a wrong result.
+  bool needs_whole_tensors;
+  /// Whether the formula uses the count for more than telling the first step from the others.
+  bool uses_count;
+
+  Hyperparameters (*defaults)();
+  void (*declare)(const Hyperparameters&, StateDeclaration&);
+  /// Why these options cannot be used together, and what is imprecise about them. Null if nothing.
+  const char* (*conflict)(const Hyperparameters&);
+  const char* (*caveat)(const Hyperparameters&);
+  std::unique_ptr<Stages> (*make_stages)();
+
+  /// Null if there is none of that name.
+  const Field* field(std::string_view field_name) const;
+};
+
+std::span<const Schema* const> all_schemas();
+/// Throws ValueError if there is none of that name.
+const Schema& schema_named(std::string_view name);
+
+/// How messages name a hyperparameter of group `group`, which is `Name::kWhole` for a lone one.
+inline Name option_name(std::size_t group, const char* field) {
+  return group == Name::kWhole ? Name{field} : Name{"groups", group, field};
+}
+
+/// The `group` for `option_name`, of one among `count`.
+inline std::size_t group_label(std::size_t group, std::size_t count) {
+  return count > 1 ? group : Name::kWhole;
+}
+
+}  // namespace optimcore::detail

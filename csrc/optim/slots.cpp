@@ -1,0 +1,55 @@
+#include "optim/slots.h"
+
+#include "core/check.h"
+#include "core/layout.h"
+
+namespace optimcore::detail {
+
+const char* scales_name(int number) {
+  static constexpr std::array kNames = {"scales0", "scales1", "scales2", "scales3",
+                                        "scales4", "scales5", "scales6", "scales7"};
+  return kNames.at(number);
+}
+
+Slots slots_for(const StateDeclaration& declaration, const Tensor& weight) {
+  const DType real = compute_dtype(weight.dtype);
+  const auto shaped = [&](DType dtype, const Dims& shape) {
+    return layout_of(dtype, shape, weight.device);
+  };
+  Slots slots = {{{"step"}, Role::count, 0, Encoding::full, shaped(DType::int64, {})}};
+  const auto add_optional = [&](const char* name, Role role, DType dtype) {
+    slots.push_back({{.name = name, .used_if = true}, role, 0, {}, dense_like(weight, dtype)});
+  };
+
+  if (declaration.weight_update == WeightUpdate::master) {
+    if (weight.dtype == DType::bfloat16)
+      add_optional("master_remainder", Role::master, DType::int16);
+    if (weight.dtype == DType::float16) add_optional("master", Role::master, DType::float32);
+  }
+  for (int k = 0; k < std::ssize(declaration.moments); ++k) {
+    const SlotSpec& spec = declaration.moments[k];
+    if (!spec.is_used()) continue;
+    const bool compressed = spec.compressible && real == DType::float32;
+    const Encoding encoding = compressed ? encoding_for(declaration.state_dtype) : Encoding::full;
+    dispatch_encoding(encoding, [&]<class E>(E) {
+      const DType dtype = compressed ? E::kDType : real;
+      slots.push_back({spec, Role::moment, k, encoding, dense_like(weight, dtype)});
+      if constexpr (E::kBlock > 0) {
+        slots.push_back({{.name = scales_name(k), .used_if = spec.used_if},
+                         Role::scales,
+                         k,
+                         encoding,
+                         shaped(E::kScaleDType, {ceil_div(weight.size(), E::kBlock)})});
+      }
+    });
+  }
+  for (int k = 0; k < std::ssize(declaration.statistics); ++k) {
+    const SlotSpec& spec = declaration.statistics[k];
+    if (const auto shape = spec.shape(weight.shape); shape && spec.is_used())
+      slots.push_back({spec, Role::statistic, k, {}, shaped(DType::float64, *shape)});
+  }
+  if (declaration.has_average) add_optional("ema", Role::average, real);
+  return slots;
+}
+
+}  // namespace optimcore::detail

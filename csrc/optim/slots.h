@@ -1,0 +1,73 @@
+// Slots: the tensors of state that belong to one parameter.
+//
+// A rule declares its own (`SlotSpec`). With a group's storage options that makes a
+// `StateDeclaration`, and with a weight's shape and dtype the `Slots` that everything else loops
+// over to allocate, check, convert and save state.
+//
+// Zeros are always a valid start: in a parameter's first step they stand for the initial values.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "optim/encodings/encoding.h"
+#include "optimcore/optimizers.h"
+
+namespace optimcore::detail {
+
+/// The shape of a statistic for a weight of this shape, or none if that weight does without it.
+using ShapeFunction = std::optional<Dims> (*)(const Dims& weight);
+
+inline std::optional<Dims> scalar_shape(const Dims& /*weight*/) { return Dims{}; }
+
+/// A rule's declaration of a moment, which has a value for each weight, or of a statistic, which
+/// has a `shape` of its own and is contiguous float64.
+struct SlotSpec {
+  const char* name;
+  /// It is never negative, so int8 needs no sign bit.
+  bool square = false;
+  /// Set if an option switches it on. It may then be added to a run, or lack from a checkpoint.
+  std::optional<bool> used_if = {};
+  /// Whether `state_dtype` applies to it.
+  bool compressible = true;
+  /// The first gradient is copied into it, so adding it to a run starts the count again.
+  bool from_first_gradient = false;
+  double initial = 0;
+  ShapeFunction shape = nullptr;
+
+  constexpr bool is_used() const { return used_if.value_or(true); }
+  bool operator==(const SlotSpec&) const = default;
+};
+
+/// All that a group's options say about its state.
+struct StateDeclaration {
+  const char* rule = nullptr;
+  std::vector<SlotSpec> moments, statistics;
+  WeightUpdate weight_update = WeightUpdate::master;
+  StateDType state_dtype = StateDType::float32;
+  bool has_average = false;
+
+  bool operator==(const StateDeclaration&) const = default;
+};
+
+enum class Role : std::uint8_t { count, master, moment, scales, statistic, average };
+
+struct StateSlot {
+  SlotSpec spec;
+  Role role;
+  /// Which of the rule's moments or statistics it is. Scales have their moment's number.
+  int number = 0;
+  Encoding encoding = Encoding::full;
+  /// The shape, the dtype and the fastest strides, without memory.
+  Tensor layout;
+};
+
+/// The count comes first, and any average last.
+using Slots = std::vector<StateSlot>;
+
+Slots slots_for(const StateDeclaration& declaration, const Tensor& weight);
+
+/// The name of the scales of moment `number`.
+const char* scales_name(int number);
+
+}  // namespace optimcore::detail

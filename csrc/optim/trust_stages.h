@@ -1,0 +1,91 @@
+// The stages of a rule with a trust ratio: its coefficients, a pass that measures, and one that
+// moves the weights. Each backend orders the two passes so that the second finds its data on chip.
+#pragma once
+
+#include "optim/cpu/trust.h"
+#include "optim/cuda/trust.h"
+#include "optim/rule_tables.h"
+
+namespace optimcore::detail {
+
+template <class Rule>
+class TrustRatioStages final : public RuleTables<Rule> {
+ public:
+  static constexpr bool kNeedsWholeTensors = true;
+
+  void count_kernels(StepStatistics& statistics) const override {
+    (any_compressed() ? statistics.compressed : statistics.full_precision) += this->active_count_;
+  }
+
+  void plan(Executor& executor, const StepInputs& inputs) override {
+    this->plan_coefficients(executor, inputs);
+    if (any_compressed()) return plan_passes<CompressedFor<Rule>>(executor);
+    plan_passes<FullPrecision>(executor);
+  }
+
+  void run(Executor& executor, const double* squares, Part part) override {
+    this->compute_coefficients(executor, squares);
+    if (any_compressed()) return run_passes<CompressedFor<Rule>>(executor, part);
+    run_passes<FullPrecision>(executor, part);
+  }
+
+ private:
+  bool any_compressed() const { return this->compressed_count_ > 0; }
+
+  /// Under a reduce hook no ratio is known until the hook has seen all the sums.
+  bool takes_whole_passes(const Executor& executor) const {
+    return executor.has_reduce_hook() || (executor.is_cuda() && any_compressed());
+  }
+
+  template <class Policy>
+  void plan_passes(Executor& executor) {
+    const auto& list = this->list_;
+    executor.plan_reduce<Advance<Rule, Policy>>(first_, sums_, list, cuda::kTile);
+    executor.reserve(ratios_, list.entries.size());
+    std::int64_t fused = -1;  // Tensors up to this size take both passes at once.
+    const bool on_chip = !takes_whole_passes(executor) && executor.on_cuda([&](auto /*stream*/) {
+      fused = scratch_.capacity = cuda::on_chip_capacity<Rule>();
+      executor.reserve(this->prepare_.counters, 1 + list.entries.size());
+      executor.reserve(scratch_.deferred, first_.chunk_count);
+    });
+    if (!takes_whole_passes(executor) && !on_chip)
+      fused = cpu::largest_unshared(list.elements, executor.threads());
+    executor.plan_map<Finish<Rule, Policy>>(second_, list, [&](std::size_t i) {
+      return on_chip ? !cuda::fits_on_chip(list.entries[i], fused) : list.entries[i].count > fused;
+    });
+  }
+
+  template <class Policy>
+  void run_passes(Executor& executor, Part part) {
+    const PrepareStep<Rule>& prepared = this->prepare_;
+    TrustStep<Rule, Policy> step{this->template kernel<Advance<Rule, Policy>>(),
+                                 {{}, prepared.params, prepared.groups, sums_.per_entry, ratios_},
+                                 this->template kernel<Finish<Rule, Policy>>(),
+                                 first_,
+                                 sums_};
+    step.finish.ratios = {ratios_};
+    if (takes_whole_passes(executor)) {
+      if (part == Part::second) {
+        executor.combine_shards<Advance<Rule, Policy>>(first_, sums_);
+      } else {
+        executor.reduce(step.advance, first_, sums_);
+      }
+      if (part == Part::first) return;
+      executor.decide(step.trust_ratio, nullptr, first_.entry_count);
+    } else if (!executor.is_cuda()) {
+      return cpu::step_cache_blocked(step, second_, executor.threads());
+    } else if constexpr (!Policy::kIsCompressed) {
+      scratch_.counters = prepared.counters;
+      executor.on_cuda([&](auto stream) { cuda::step_on_chip(step, scratch_, stream); });
+    }
+    executor.map(step.finish, second_, Order::backwards);
+  }
+
+  Pass<kStepOperands<Rule>> first_{};
+  Pass<kStepOperands<Rule>> second_{};  ///< Over the tensors that need a pass of its own for this.
+  Sums sums_{};
+  double* ratios_ = nullptr;
+  cuda::OnChipScratch scratch_{};
+};
+
+}  // namespace optimcore::detail
