@@ -6,7 +6,7 @@ from ._optimizer import Optimizer
 from ._options import Options
 from ._types import Number, Tree
 
-__all__ = ["LAMB", "LARS", "SGD", "Adagrad", "Adam", "AdamW", "Lion", "RMSprop"]
+__all__ = ["LAMB", "LARS", "SGD", "Adagrad", "Adam", "AdamW", "Lion", "NAdam", "RMSprop"]
 
 
 class Adam(Optimizer):
@@ -81,6 +81,43 @@ class AdamW(Optimizer):
         eps: Number = 1e-8,
         weight_decay: Number = 0.01,
         amsgrad: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        self._start(locals())
+
+
+class NAdam(Optimizer):
+    """Adam with Nesterov momentum, as `torch.optim.NAdam` computes it.
+
+        mu[t] = beta1 * (1 - 0.96 ** (t * momentum_decay) / 2)
+        m_hat = mu[t+1] * m / (1 - prod(mu[:t+1])) + (1 - mu[t]) * g / (1 - prod(mu[:t]))
+        p -= lr * m_hat / (sqrt(v_hat) + eps)
+
+    Args:
+        momentum_decay: How fast `mu` rises from half of `beta1`.
+        decoupled_weight_decay: Decay the weights as `AdamW` does.
+
+    The moments and the other arguments are those of `Adam`.
+
+    Example:
+        >>> p = np.zeros(1)
+        >>> _ = oc.NAdam(p, lr=0.1).step(np.ones(1))
+        >>> p.round(4)
+        array([-0.1056])
+    """
+
+    __slots__ = ()
+    _rule = "NAdam"
+
+    def __init__(
+        self,
+        params: Tree,
+        lr: Number = 2e-3,
+        betas: tuple[Number, Number] = (0.9, 0.999),
+        eps: Number = 1e-8,
+        weight_decay: Number = 0.0,
+        momentum_decay: Number = 4e-3,
+        decoupled_weight_decay: bool = False,
         **options: Unpack[Options],
     ) -> None:
         self._start(locals())

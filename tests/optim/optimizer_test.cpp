@@ -31,6 +31,23 @@ TEST_CASE("an owning optimizer steps resets and moves") {
                                [&] { oc::Adam(std::vector{a.view(), a.view()}); }));
 }
 
+TEST_CASE("nadam keeps a scalar beside its moments") {
+  const Array<float> owned{0};
+  const Weight borrowed({0}, {1});
+  const Array<double> mu_product{0};
+  const oc::NAdamOptions options{.lr = 0.1};
+  CHECK(oc::state_spec(options, oc::DType::float32).scalars.at(0)->dtype == oc::DType::float64);
+  oc::NAdam(std::vector{owned.view()}, options).step(std::vector{borrowed.grad.view()});
+
+  oc::Parameter param = borrowed.parameter();
+  CHECK(throws<oc::ValueError>("mu_product is needed", [&] { oc::step({&param, 1}, options); }));
+  param.scalars = {mu_product.view({})};
+  oc::step({&param, 1}, options);
+  CHECK(near(owned, {-0.1056452}));
+  CHECK(near(borrowed.value, {-0.1056452}));
+  CHECK(near(mu_product, {0.4500735}));
+}
+
 TEST_CASE("a failed allocation changes nothing") {
   const Array<float> weight{30, 40}, grad{1, 1};
   bool fails = false;
@@ -48,7 +65,7 @@ TEST_CASE("a failed allocation changes nothing") {
   CHECK(near(weight, {29.99, 39.99}));
 }
 
-TEST_CASE("bfloat16 weights with narrow state at ragged lengths") {
+TEST_CASE("bfloat16 weights with compressed state at ragged lengths") {
   for (const auto state : {oc::StateDType::bfloat16, oc::StateDType::int8}) {
     for (const std::int64_t size : {8, 40, 8456, 8457}) {
       const Array<std::uint16_t> weight{std::vector<std::uint16_t>(size, 0x3F80)},

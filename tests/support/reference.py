@@ -23,6 +23,26 @@ def adamw(p, g, s, t, lr=1e-3, weight_decay=0.01, **others):
     return adam(p * (1 - lr * weight_decay), g, s, t, lr, **others)
 
 
+def with_decay(rule):
+    """Gives an Adam-like rule the two kinds of weight decay."""
+
+    def decayed(p, g, s, t, weight_decay=0.0, decoupled_weight_decay=False, **options):
+        if not decoupled_weight_decay:
+            return rule(p, g + weight_decay * p, s, t, **options)
+        return rule(p * (1 - options["lr"] * weight_decay), g, s, t, **options)
+
+    return decayed
+
+
+@with_decay
+def nadam(p, g, s, t, lr=2e-3, betas=(0.9, 0.999), eps=1e-8, momentum_decay=4e-3):
+    adam(p, g, s, t, betas=betas)
+    mu = betas[0] * (1 - 0.5 * 0.96 ** (np.arange(1, t + 2) * momentum_decay))
+    s["mu_product"] = mu[:-1].prod()
+    m = mu[-1] * s["exp_avg"] / (1 - mu.prod()) + (1 - mu[-2]) * g / (1 - s["mu_product"])
+    return p - lr * m / (np.sqrt(s["exp_avg_sq"] / (1 - betas[1] ** t)) + eps)
+
+
 def sgd(p, g, s, t, lr=1e-3, momentum=0.0, dampening=0.0, weight_decay=0.0, nesterov=False):
     g = g + weight_decay * p
     if momentum:
@@ -111,21 +131,13 @@ def adagrad(
     return p - lr / (1 + (t - 1) * lr_decay) * g / (np.sqrt(s["sum"]) + eps)
 
 
-RULES = {
-    "Adam": adam,
-    "AdamW": adamw,
-    "SGD": sgd,
-    "LAMB": lamb,
-    "LARS": lars,
-    "Lion": lion,
-    "RMSprop": rmsprop,
-    "Adagrad": adagrad,
-}
+RULES = {name: globals()[name.lower()] for name in oc._core.schemas}
 
 #: Each rule with every piece of state that it can have.
 STATEFUL = [
     ("Adam", {"lr": 0.01, "amsgrad": True}),
     ("AdamW", {"lr": 0.01}),
+    ("NAdam", {"lr": 0.01}),
     ("SGD", {"lr": 0.01, "momentum": 0.9}),
     ("LAMB", {"lr": 0.01}),
     ("LARS", {"lr": 1.0, "trust_coefficient": 0.01}),
@@ -142,6 +154,8 @@ CONFIGS = [
     ("Adam", {"betas": (0.0, 0.0), "eps": 1e-3, "maximize": True}),
     ("AdamW", {"lr": 0.02, "betas": (0.8, 0.6), "weight_decay": 0.3, "amsgrad": True}),
     ("AdamW", {"lr": 0.01, "maximize": True, "max_grad_norm": 0.5, "eps": 1e-3}),
+    ("NAdam", {"betas": (0.5, 0.7), "eps": 0.01, "weight_decay": 0.1, "momentum_decay": 2}),
+    ("NAdam", {"lr": 0.02, "weight_decay": 0.3, "decoupled_weight_decay": True, "maximize": True}),
     ("SGD", {"lr": 0.1, "dampening": 0.5}),
     ("SGD", {"lr": 0.01, "momentum": 0.8, "dampening": 0.3, "weight_decay": 0.1}),
     ("SGD", {"lr": 0.01, "momentum": 0.9, "nesterov": True, "maximize": True}),

@@ -53,6 +53,19 @@ struct AdamWOptions {
 };
 using AdamW = Optimizer<AdamWOptions>;
 
+/// Adam with Nesterov momentum. Moments: `exp_avg` and `exp_avg_sq`. Scalars: `mu_product`.
+struct NAdamOptions {
+  Scalar lr = 2e-3;
+  std::array<double, 2> betas = {0.9, 0.999};
+  double eps = 1e-8;
+  double weight_decay = 0;
+  double momentum_decay = 4e-3;
+  bool decoupled_weight_decay = false;
+  bool maximize = false;
+  Storage storage = {};
+};
+using NAdam = Optimizer<NAdamOptions>;
+
 /// Stochastic gradient descent. Moments: with `momentum`, `momentum_buffer`.
 struct SGDOptions {
   Scalar lr = 1e-3;

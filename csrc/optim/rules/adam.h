@@ -5,6 +5,9 @@
 
 namespace optimcore::detail {
 
+inline constexpr std::array kAdamMoments = {SlotSpec{"exp_avg"},
+                                            SlotSpec{.name = "exp_avg_sq", .square = true}};
+
 /// Algorithm 1 of the paper, which Adam's relatives build on.
 template <class T>
 struct AdamMoments {
@@ -57,7 +60,7 @@ struct AdamRule : RuleDefaults {
   }
 
   static constexpr auto moments(const Options& o) {
-    return std::array{SlotSpec{"exp_avg"}, SlotSpec{.name = "exp_avg_sq", .square = true},
+    return std::array{kAdamMoments[0], kAdamMoments[1],
                       SlotSpec{.name = "max_exp_avg_sq", .square = true, .used_if = o.amsgrad}};
   }
 

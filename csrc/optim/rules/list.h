@@ -11,6 +11,7 @@
   X(LAMB, TRUST_RATIO)     \
   X(LARS, TRUST_RATIO)     \
   X(Lion, ELEMENTWISE)     \
+  X(NAdam, ELEMENTWISE)    \
   X(RMSprop, ELEMENTWISE)  \
   X(SGD, ELEMENTWISE)
 

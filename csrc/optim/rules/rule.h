@@ -49,6 +49,26 @@ OPTIMCORE_DEVICE_INLINE V add_decay(V x, V p, T decay) {
   return decay != 0 ? multiply_add(V(decay), p, x) : x;
 }
 
+/// For a rule whose option `decoupled_weight_decay` says where the decay goes.
+template <class T>
+struct WeightDecay {
+  T of_gradient;
+  T of_step;
+
+  OPTIMCORE_DEVICE_INLINE void set(const auto& o, double lr) {
+    of_gradient = o.decoupled_weight_decay ? 0 : o.weight_decay;
+    of_step = o.decoupled_weight_decay ? lr * o.weight_decay : 0;
+  }
+  template <class V>
+  OPTIMCORE_DEVICE_INLINE V add_to_gradient(V g, V p) const {
+    return add_decay(g, p, of_gradient);
+  }
+  template <class V>
+  OPTIMCORE_DEVICE_INLINE V add_to_step(V step, V p) const {
+    return add_decay(step, p, of_step);
+  }
+};
+
 /// The exponential moving average `beta * average + (1 - beta) * sample`.
 template <class T>
 struct MovingAverage {
