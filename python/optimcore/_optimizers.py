@@ -6,7 +6,7 @@ from ._optimizer import Optimizer
 from ._options import Options
 from ._types import Number, Tree
 
-__all__ = ["LAMB", "LARS", "SGD", "Adagrad", "Adam", "AdamW", "Lion", "NAdam", "RMSprop"]
+__all__ = ["LAMB", "LARS", "SGD", "Adagrad", "Adam", "AdamW", "Lion", "NAdam", "RAdam", "RMSprop"]
 
 
 class Adam(Optimizer):
@@ -117,6 +117,38 @@ class NAdam(Optimizer):
         eps: Number = 1e-8,
         weight_decay: Number = 0.0,
         momentum_decay: Number = 4e-3,
+        decoupled_weight_decay: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        self._start(locals())
+
+
+class RAdam(Optimizer):
+    """Adam with a warm-up of its own, as `torch.optim.RAdam` computes it.
+
+    With `rho` the number of gradients that `v` in effect averages, and `r(rho)` rising to 1:
+
+        p -= lr * r * m_hat * sqrt(1 - beta2**t) / (sqrt(v) + eps) if rho > 5 else lr * m_hat
+
+    The moments and the arguments are those of `NAdam`.
+
+    Example:
+        >>> p = np.zeros(1)
+        >>> _ = oc.RAdam(p, lr=0.1).step(np.array([3.0]))
+        >>> p.round(4)
+        array([-0.3])
+    """
+
+    __slots__ = ()
+    _rule = "RAdam"
+
+    def __init__(
+        self,
+        params: Tree,
+        lr: Number = 1e-3,
+        betas: tuple[Number, Number] = (0.9, 0.999),
+        eps: Number = 1e-8,
+        weight_decay: Number = 0.0,
         decoupled_weight_decay: bool = False,
         **options: Unpack[Options],
     ) -> None:

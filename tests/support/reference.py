@@ -43,6 +43,17 @@ def nadam(p, g, s, t, lr=2e-3, betas=(0.9, 0.999), eps=1e-8, momentum_decay=4e-3
     return p - lr * m / (np.sqrt(s["exp_avg_sq"] / (1 - betas[1] ** t)) + eps)
 
 
+@with_decay
+def radam(p, g, s, t, lr=1e-3, betas=(0.9, 0.999), eps=1e-8):
+    adam(p, g, s, t, betas=betas)
+    step, most = s["exp_avg"] / (1 - betas[0] ** t), 2 / (1 - betas[1]) - 1
+    rho = most - 2 * t * betas[1] ** t / (1 - betas[1] ** t)
+    if rho > 5:
+        r = np.sqrt((rho - 4) * (rho - 2) * most / ((most - 4) * (most - 2) * rho))
+        step = step * r * np.sqrt(1 - betas[1] ** t) / (np.sqrt(s["exp_avg_sq"]) + eps)
+    return p - lr * step
+
+
 def sgd(p, g, s, t, lr=1e-3, momentum=0.0, dampening=0.0, weight_decay=0.0, nesterov=False):
     g = g + weight_decay * p
     if momentum:
@@ -138,6 +149,7 @@ STATEFUL = [
     ("Adam", {"lr": 0.01, "amsgrad": True}),
     ("AdamW", {"lr": 0.01}),
     ("NAdam", {"lr": 0.01}),
+    ("RAdam", {"lr": 0.01}),
     ("SGD", {"lr": 0.01, "momentum": 0.9}),
     ("LAMB", {"lr": 0.01}),
     ("LARS", {"lr": 1.0, "trust_coefficient": 0.01}),
@@ -156,6 +168,8 @@ CONFIGS = [
     ("AdamW", {"lr": 0.01, "maximize": True, "max_grad_norm": 0.5, "eps": 1e-3}),
     ("NAdam", {"betas": (0.5, 0.7), "eps": 0.01, "weight_decay": 0.1, "momentum_decay": 2}),
     ("NAdam", {"lr": 0.02, "weight_decay": 0.3, "decoupled_weight_decay": True, "maximize": True}),
+    ("RAdam", {"betas": (0.5, 0.8), "eps": 0.01, "weight_decay": 0.1}),
+    ("RAdam", {"lr": 0.02, "weight_decay": 0.3, "decoupled_weight_decay": True, "maximize": True}),
     ("SGD", {"lr": 0.1, "dampening": 0.5}),
     ("SGD", {"lr": 0.01, "momentum": 0.8, "dampening": 0.3, "weight_decay": 0.1}),
     ("SGD", {"lr": 0.01, "momentum": 0.9, "nesterov": True, "maximize": True}),

@@ -66,6 +66,18 @@ struct NAdamOptions {
 };
 using NAdam = Optimizer<NAdamOptions>;
 
+/// Adam with a rectified step size. Moments: `exp_avg` and `exp_avg_sq`.
+struct RAdamOptions {
+  Scalar lr = 1e-3;
+  std::array<double, 2> betas = {0.9, 0.999};
+  double eps = 1e-8;
+  double weight_decay = 0;
+  bool decoupled_weight_decay = false;
+  bool maximize = false;
+  Storage storage = {};
+};
+using RAdam = Optimizer<RAdamOptions>;
+
 /// Stochastic gradient descent. Moments: with `momentum`, `momentum_buffer`.
 struct SGDOptions {
   Scalar lr = 1e-3;

@@ -12,6 +12,7 @@
   X(LARS, TRUST_RATIO)     \
   X(Lion, ELEMENTWISE)     \
   X(NAdam, ELEMENTWISE)    \
+  X(RAdam, ELEMENTWISE)    \
   X(RMSprop, ELEMENTWISE)  \
   X(SGD, ELEMENTWISE)
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, Unpack
 from .._types import Number
 from ._optimizer import Optimizer, TorchOptions
 
-__all__ = ["LAMB", "LARS", "SGD", "Adagrad", "Adam", "AdamW", "Lion", "NAdam", "RMSprop"]
+__all__ = ["LAMB", "LARS", "SGD", "Adagrad", "Adam", "AdamW", "Lion", "NAdam", "RAdam", "RMSprop"]
 
 Pair = tuple[Number, Number]
 Adapt = Literal["always", "decayed", "never"]
@@ -67,6 +67,24 @@ class NAdam(Optimizer):
         eps: Number = 1e-8,
         weight_decay: Number = 0.0,
         momentum_decay: Number = 4e-3,
+        decoupled_weight_decay: bool = False,
+        **options: Unpack[TorchOptions],
+    ) -> None:
+        self._start(locals())
+
+
+class RAdam(Optimizer):
+    """`torch.optim.RAdam`, with the options of `optimcore.RAdam`."""
+
+    _rule = "RAdam"
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Number = 1e-3,
+        betas: Pair = (0.9, 0.999),
+        eps: Number = 1e-8,
+        weight_decay: Number = 0.0,
         decoupled_weight_decay: bool = False,
         **options: Unpack[TorchOptions],
     ) -> None:
