@@ -41,7 +41,7 @@ def show(row: Row) -> None:
         if row.operation in group_norm.OPERATIONS:
             note += f"; {row.ms / row.copy_ms:.2f} copies"
     print(
-        f"{row.operation:18} {row.model:24} {row.contender:20} {row.ms:9.4f} "
+        f"{row.operation:22} {row.model:24} {row.contender:20} {row.ms:9.4f} "
         f"{row.share_of_copy:8.0%} {row.speed_up:7.2f}x  {note}",
         flush=True,
     )
@@ -67,7 +67,7 @@ def main() -> None:
 
     machine = describe(args.device)
     print(machine)
-    print(f"{'operation':18} {'model':24} {'contender':20} {'ms':>9} {'of copy':>8} speed-up")
+    print(f"{'operation':22} {'model':24} {'contender':20} {'ms':>9} {'of copy':>8} speed-up")
     rows = []
     for name in args.operations:
         measure, known = OPERATIONS[name]

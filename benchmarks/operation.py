@@ -53,7 +53,7 @@ class Contender:
 @dataclass(frozen=True)
 class Operation:
     #: The least that must move between memory and the processor for each weight.
-    bytes_moved: int
+    bytes_moved: float
     #: The first call's results, or at least their `probes`, in float64.
     expected: Callable[[Data], list[Tensor]]
     #: Ours comes first. A peer's name starts with the package that it needs.

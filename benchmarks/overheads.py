@@ -1,57 +1,150 @@
-"""Costs that grow with the number of tensors: the host's time in a step, and JAX's to compile."""
+"""The host's costs, which grow with the number of tensors. These are tiny, so nothing else counts.
+
+DTensors are sharded over two ranks of torch's fake process group, whose collectives move no data.
+"""
 
 import argparse
+import statistics
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from torch.distributed.tensor import DTensor, Shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import optimcore as oc
+import optimcore.torch as ot
 
-from .operation import Contender
-from .timing import median_seconds
-from .workloads import bert_large
+from .operation import Tensor
+from .workloads import lora
+
+Call = Callable[[], Any]
+#: Given a number of tensors and a device, it prepares the call to time.
+Case = Callable[[int, str], Call]
+ROUNDS = 7
 
 
-def step_seconds(count: int, device: str) -> float:
-    params, grads = (list(torch.randn(count, 16, device=device)) for _ in range(2))
-    opt = oc.AdamW(params, max_grad_norm=1.0)
-    return median_seconds({"step": Contender(lambda: [opt.step(grads)])}, device, 5)["step"]
+def tensors(count: int, device: str, sharded: bool = False) -> list[Tensor]:
+    made = [torch.randn(16, device=device) for _ in range(count)]
+    if not sharded:
+        return made
+    mesh = torch.distributed.init_device_mesh(device, (2,))
+    return [DTensor.from_local(tensor, mesh, [Shard(0)], run_check=False) for tensor in made]
 
 
-def compile_seconds() -> dict[str, float]:
-    import jax
-    import optax
+def parameters(count: int, device: str, sharded: bool = False) -> list[Tensor]:
+    params = list(map(torch.nn.Parameter, tensors(count, device, sharded)))
+    for param, grad in zip(params, tensors(count, device, sharded), strict=True):
+        param.grad = grad
+    return params
 
-    import optimcore.jax
 
-    peer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
+def warmed(call: Call) -> Call:
+    for _ in range(3):
+        call()
+    return call
 
-    def peer_apply(grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
-        updates, state = peer.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
 
-    ours = optimcore.jax.adamw(1e-3, max_grad_norm=1.0)
-    params = [jax.ShapeDtypeStruct(shape, "float32") for shape in bert_large()]
-    seconds = {}
-    for name, tx, apply in [("optimcore.jax", ours, ours.apply), ("optax", peer, peer_apply)]:
-        state = jax.eval_shape(tx.init, params)
+def plain_step(count: int, device: str, clip: float | None = 1.0) -> Call:
+    opt = oc.AdamW(tensors(count, device), max_grad_norm=clip)
+    return warmed(partial(opt.step, tensors(count, device)))
+
+
+def plain_singly(count: int, device: str) -> Call:
+    opt, grads = oc.AdamW(tensors(count, device)), tensors(count, device)
+    lists = [[grad if grad is own else None for grad in grads] for own in grads]
+    return warmed(lambda: [opt.step(one) for one in lists])
+
+
+def first_torch_step(count: int, device: str) -> Call:
+    return ot.AdamW(parameters(count, device), max_grad_norm=1.0).step
+
+
+def torch_step(count: int, device: str, clip: float | None = 1.0, sharded: bool = False) -> Call:
+    return warmed(ot.AdamW(parameters(count, device, sharded), max_grad_norm=clip).step)
+
+
+def torch_singly(count: int, device: str) -> Call:
+    opt = ot.AdamW(parameters(count, device))
+    subsets = [[member] for member in opt._members()]
+    return warmed(lambda: list(map(opt._step, subsets)))
+
+
+def clip_dtensors(count: int, device: str) -> Call:
+    return warmed(partial(ot.clip_grad_norm_, parameters(count, device, sharded=True), 1.0))
+
+
+def add_groups(count: int, device: str) -> Call:
+    first, *others = tensors(count, device)
+    opt = oc.AdamW([first])
+    return lambda: list(map(opt.add_group, map(oc.Group, others)))
+
+
+def add_torch_groups(count: int, device: str) -> Call:
+    return partial(ot.AdamW, [{"params": param} for param in parameters(count, device)])
+
+
+def save_and_load(count: int, device: str) -> Call:
+    opt = ot.AdamW(parameters(count, device))
+    other = ot.AdamW(opt.param_groups[0]["params"])
+    opt.step()
+    return lambda: other.load_state_dict(opt.state_dict())
+
+
+def numpy_lamb(count: int, _: str) -> Call:
+    params, grads = ([np.ones(16, np.float32) for _ in range(count)] for _ in range(2))
+    return lambda: warmed(partial(oc.LAMB(params, max_grad_norm=1.0).step, grads))
+
+
+#: Each is timed on this many tensors, and on ten times as many.
+SCALING: dict[str, tuple[Case, int]] = {
+    "clip + AdamW": (plain_step, 10_000),
+    "build LAMB with a clip and take 3 steps, numpy": (numpy_lamb, 10_000),
+    "add_group for each": (add_groups, 200),
+    "torch: a group for each": (add_torch_groups, 200),
+    "torch: a first step": (first_torch_step, 200),
+    "torch: clip + AdamW": (torch_step, 200),
+    "torch: the same on DTensors": (partial(torch_step, sharded=True), 200),
+    "torch: clip_grad_norm_ on DTensors": (clip_dtensors, 200),
+    "torch: save and load": (save_and_load, 200),
+}
+#: A usual case, the case to compare with it, and the number of tensors.
+COMPARISONS: dict[str, tuple[Case, Case, int]] = {
+    "AdamW: at once, one at a time": (partial(plain_step, clip=None), plain_singly, 1600),
+    "torch: at once, one at a time": (partial(torch_step, clip=None), torch_singly, 1600),
+    "torch: plain tensors, DTensors": (torch_step, partial(torch_step, sharded=True), len(lora())),
+}
+
+
+def milliseconds(case: Case, count: int, device: str) -> float:
+    """The median over fresh cases, each with the wait for its device."""
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    times = []
+    for _ in range(ROUNDS):
+        call = case(count, device)
+        wait()
         start = time.perf_counter()
-        jax.jit(apply, donate_argnums=(1, 2)).lower(params, state, params).compile()
-        seconds[name] = time.perf_counter() - start
-    return seconds
+        call()
+        wait()
+        times.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(times)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.overheads", description=__doc__)
-    parser.add_argument(
-        "--device", choices=["cpu", "cuda"], default="cpu", help="JAX picks its own"
-    )
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     device = parser.parse_args().device
-    for count in (10_000, 100_000):
-        print(f"clip + AdamW on {count} tensors: {step_seconds(count, device) * 1e3:.1f} ms")
-    for name, seconds in compile_seconds().items():
-        print(f"{name} traces and compiles clip + AdamW for bert_large in {seconds:.1f} s")
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    pairs = {name: ((case, n), (case, 10 * n)) for name, (case, n) in SCALING.items()}
+    pairs |= {name: ((usual, n), (other, n)) for name, (usual, other, n) in COMPARISONS.items()}
+    for name, sides in pairs.items():
+        first, second = (milliseconds(*side, device) for side in sides)
+        counts = " / ".join(str(count) for _, count in sides)
+        times = f"{first:8.3f} / {second:8.3f} ms"
+        print(f"{name:48} {counts:>15} {times} {second / first:5.1f}x", flush=True)
 
 
 if __name__ == "__main__":

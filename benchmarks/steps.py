@@ -103,7 +103,7 @@ def adam_direction(p: Tensor, g: Tensor) -> Tensor:
     return g / (g.abs() + EPS) + DECAY * p
 
 
-def adamw(bytes_moved: int, clip: bool = False, own: Any = (), **details: Any) -> Operation:
+def adamw(bytes_moved: float, clip: bool = False, own: Any = (), **details: Any) -> Operation:
     options: dict[str, Any] = {"lr": LR, "eps": EPS, "weight_decay": DECAY}
     peer = partial(torch.optim.AdamW, **options)
     mine: dict[str, Any] = options | dict(own) | {"max_grad_norm": LIMIT if clip else None}
@@ -170,9 +170,39 @@ def lars() -> Operation:
     )
 
 
-def narrow_adamw(bytes_moved: int, state_dtype: str) -> Operation:
-    own = {"state_dtype": state_dtype, "weight_update": "stochastic"}
-    return adamw(bytes_moved, own=own, dtype=torch.bfloat16, tolerance=1e-2)
+#: Each way to store a weight: its dtype, its `weight_update`, and the bytes that it and its
+#: gradient move.
+WEIGHTS = {
+    "f32": (torch.float32, "master", 12),
+    "bf16": (torch.bfloat16, "stochastic", 6),
+    "bf16master": (torch.bfloat16, "master", 10),
+    "f16": (torch.float16, "stochastic", 6),
+    "f16master": (torch.float16, "master", 14),
+}
+#: The same for two moments. int8 has a 2-byte scale for every 32 values.
+STATES = {"f32": ("float32", 16), "bf16": ("bfloat16", 8), "int8": ("int8", 4.25)}
+
+
+def stored_adamw(weights: str, state: str) -> Operation:
+    dtype, weight_update, weight_bytes = WEIGHTS[weights]
+    state_dtype, state_bytes = STATES[state]
+    own = {"state_dtype": state_dtype, "weight_update": weight_update}
+    return adamw(weight_bytes + state_bytes, own=own, dtype=dtype, tolerance=1e-2)
+
+
+def adam_relative(name: str, move: Callable[[Tensor, Tensor], Tensor]) -> Operation:
+    options: dict[str, Any] = {"lr": LR, "eps": EPS}
+    contenders = {
+        "optimcore": partial(ours, getattr(oc, name), **options),
+        "optimcore.torch": partial(with_torch, partial(getattr(optimcore.torch, name), **options)),
+        "torch-default": partial(with_torch, partial(getattr(torch.optim, name), **options)),
+    }
+    return Operation(28, partial(first_step, move), dict(contenders))
+
+
+def nadam_move(p: Tensor, g: Tensor) -> Tensor:
+    mu1, mu2 = (0.9 * (1 - 0.96 ** (0.004 * t) / 2) for t in (1, 2))
+    return LR * (1 + 0.1 * mu2 / (1 - mu1 * mu2)) * g / (g.abs() + EPS)
 
 
 def torch_rule(name: str, move: Callable[[Tensor, Tensor], Tensor], **options: Any) -> Operation:
@@ -203,10 +233,10 @@ def lion() -> Operation:
 OPERATIONS = {
     "adamw": adamw(28),
     "clip_adamw": adamw(32, clip=True),
-    "adamw_bf16": adamw(26, dtype=torch.bfloat16, tolerance=1e-2),
-    "adamw_bf16_state": narrow_adamw(14, "bfloat16"),
-    "adamw_int8_state": narrow_adamw(10, "int8"),
+    **{f"adamw_{w}_{state}": stored_adamw(w, state) for w in WEIGHTS for state in STATES},
     "adamw_ema": adamw(36, own={"ema_decay": 0.999}),
+    "nadam": adam_relative("NAdam", nadam_move),
+    "radam": adam_relative("RAdam", lambda p, g: LR * g),
     "sgd": torch_rule("SGD", lambda p, g: LR * g, momentum=0.9),
     "rmsprop": torch_rule("RMSprop", lambda p, g: LR * g / (g.abs() / 10 + EPS), eps=EPS),
     "adagrad": torch_rule("Adagrad", lambda p, g: LR * g / (g.abs() + EPS), eps=EPS),

@@ -221,7 +221,7 @@ def test_silu_far_from_zero(xp):
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
-def test_narrow_bias_gradients_are_rounded_to_nearest(backend, dtype):
+def test_16_bit_bias_gradients_are_rounded_to_nearest(backend, dtype):
     dy = (
         (random_arrays(0, [(2, 900)], F64)[0] * np.logspace(-9, 4.5, 900))
         .clip(-6e4, 6e4)

@@ -8,7 +8,7 @@ from libraries import BF16, F16, F32, assert_same_bits, host, random_arrays, wid
 from reference import STATEFUL, config_id, master_of
 
 pytestmark = pytest.mark.every_isa
-narrow = pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+halves = pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
 
 
 def test_small_updates_accumulate_in_bfloat16(xp):
@@ -27,7 +27,7 @@ def test_float16_moments_do_not_underflow(xp):
     assert_same_bits(p, np.array([1, 0.9983, 0.9983], F16))
 
 
-@narrow
+@halves
 @pytest.mark.parametrize(("rule", "options"), STATEFUL, ids=config_id)
 def test_the_master_follows_float32_bit_for_bit(backend, rule, options, dtype):
     (start,) = random_arrays(0, [1003], dtype)
@@ -39,7 +39,7 @@ def test_the_master_follows_float32_bit_for_bit(backend, rule, options, dtype):
     assert_same_bits(master_of(host(p), opts[0].state_dict(), "params"), full)
 
 
-@narrow
+@halves
 def test_every_overwritten_value_wins(xp, dtype):
     every = np.arange(2**16).astype(np.uint16).view(dtype)
     if dtype == BF16:  # Its subnormals are float32's, which a step may flush.
@@ -55,7 +55,7 @@ def test_every_overwritten_value_wins(xp, dtype):
         np.testing.assert_array_equal(wide(start), every.astype(np.float64))
 
 
-@narrow
+@halves
 def test_a_pruned_weight_is_exactly_zero(xp, dtype):
     p, grad = xp.arrays(random_arrays(0, [100] * 2, dtype))
     opt = oc.SGD(p, lr=0.01)
@@ -66,7 +66,7 @@ def test_a_pruned_weight_is_exactly_zero(xp, dtype):
     assert not master_of(host(p), opt.state_dict(), "params").any()
 
 
-@narrow
+@halves
 def test_any_float32_rounds_to_a_nearest_value(xp, dtype):
     bits = np.random.default_rng(0).integers(0, 2**32, 200_000, dtype=np.uint32)
     bits[:4] = [0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001, 0x7F7FFFFF]

@@ -4,31 +4,8 @@
 
 namespace optimcore::bindings {
 
-/// The quick way for a torch tensor whose layout is the cached one. False if it needs reading.
-bool EngineAdapter::rebind_torch(Call& call, CachedTensor& cached, py::handle array, Use use) {
-  const ArrayKind& kind = kind_of(array);
-  if (cached.layout == nullptr || !kind.is_torch || kind.exchange == nullptr) return false;
-  DLTensor now;
-  if (kind.exchange->dltensor_from_py_object_no_sync(array.ptr(), &now) != 0) {
-    PyErr_Clear();  // Reading it says what is wrong.
-    return false;
-  }
-  const Tensor& layout = *cached.layout;
-  void* data = static_cast<char*>(now.data) + now.byte_offset;
-  const detail::TensorRef view{
-      data,      layout.dtype, layout.device,        true, static_cast<std::size_t>(now.ndim),
-      now.shape, now.strides,  size_of(layout.dtype)};
-  if (!same_dtype_and_device(now, layout) || (now.ndim > 0 && now.strides == nullptr) ||
-      !view.has_layout(layout) || (data != cached.data && may_be_an_offset(data)) ||
-      (use != Use::measure && is_negated(array, kind)))
-    return false;
-  use == Use::read ? engine.move_gradient(cached, data) : engine.move(cached, data);
-  call.take_as_read(array, kind, use, layout);
-  return true;
-}
-
-void EngineAdapter::bind(Call& call, CachedTensor& cached, py::handle array, Use use, Name name) {
-  if (rebind_torch(call, cached, array, use)) return;
+void EngineAdapter::read_and_bind(Call& call, CachedTensor& cached, py::handle array, Use use,
+                                  Name name) {
   Tensor tensor;
   call.read(array, use, name, tensor);
   use == Use::read ? engine.bind_gradient(cached, tensor) : engine.bind(cached, tensor);

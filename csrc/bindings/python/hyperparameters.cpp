@@ -74,8 +74,9 @@ StepOptions read_shared(const Checker& check, py::handle values) {
   return options;
 }
 
-std::string torch_key(const detail::StateSlot& slot) {
-  return std::string(slot.spec.name) + (slot.layout.dtype == DType::int8 ? "_int8" : "");
+py::handle torch_key(const detail::StateSlot& slot) {
+  const char* suffix = slot.layout.dtype == DType::int8 ? "_int8" : "";
+  return interned((std::string(slot.spec.name) + suffix).c_str());
 }
 
 py::list describe(const detail::Slots& slots) {

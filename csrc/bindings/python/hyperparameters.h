@@ -24,8 +24,8 @@ Hyperparameters checked_group(Call& call, const Schema& schema, py::handle value
 StepOptions read_shared(const Checker& check, py::handle values);
 
 /// A slot's key in a torch optimizer's state. int8 moments get keys of their own, or torch's
-/// optimizers would take codes for values.
-std::string torch_key(const detail::StateSlot& slot);
+/// optimizers would take codes for values. It is interned, so a step finds it by its address.
+py::handle torch_key(const detail::StateSlot& slot);
 
 /// The fields of optimcore._slots.Slot, for each.
 py::list describe(const detail::Slots& slots);

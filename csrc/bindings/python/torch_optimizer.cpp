@@ -11,7 +11,7 @@ namespace {
 
 const struct Attributes {
   py::handle params = interned("params"), grad = interned("grad"), spec = interned("_spec"),
-             local = interned("_local_tensor"), placements = interned("placements");
+             local = interned("_local_tensor");
 }* attribute = nullptr;
 
 py::object shards_module() { return py::module_::import("optimcore.torch._shards"); }
@@ -123,6 +123,7 @@ class TorchOptimizer {
     bool fitted = false;
     std::vector<py::handle> keys;  ///< For each slot.
     py::object spec;               ///< Of a DTensor.
+    py::object grad_spec;          ///< One that was found to be spread alike.
     /// torch is slow to export a tensor that only Python refers to, so this holds the count.
     /// Moments are not held, as their memory must be freed when a user drops them.
     py::object count_capsule;
@@ -170,14 +171,13 @@ class TorchOptimizer {
   }
 
   /// A DTensor's gradient, spread as it is.
-  static py::object aligned(py::handle param, py::handle spec, py::object grad) {
-    if (kind_of(grad).is_dtensor()) {
-      const py::object own = py::getattr(grad, attribute->spec);
-      if (own.is(spec) ||
-          py::getattr(own, attribute->placements).equal(py::getattr(spec, attribute->placements)))
-        return grad;
-    }
-    return shards_module().attr("aligned_grad")(param);
+  static py::object aligned(Known& known, py::handle param, py::handle spec, py::object grad) {
+    if (!kind_of(grad).is_dtensor()) return shards_module().attr("aligned_grad")(param);
+    py::object own = py::getattr(grad, attribute->spec);
+    if (own.is(spec) || (own.is(known.grad_spec) && spec.is(known.spec))) return grad;
+    py::object result = shards_module().attr("aligned_grad")(param);
+    known.grad_spec = result.is(grad) ? std::move(own) : py::object();
+    return result;
   }
 
   /// False if the step cannot go on without help from Python.
@@ -189,10 +189,12 @@ class TorchOptimizer {
       adapter_.engine.select_idle(position);
       return true;
     }
+    if (position >= known_.size()) known_.resize(position + 1);
+    Known& known = known_[position];
     py::object spec;
     if (const ArrayKind& kind = kind_of(param); kind.is_dtensor()) {
       spec = py::getattr(param, attribute->spec);
-      grad = aligned(param, spec, std::move(grad));
+      grad = aligned(known, param, spec, std::move(grad));
       call.note_write(param, kind);
       step.dtensors.emplace_back(row, param.ptr());
     }
@@ -209,18 +211,16 @@ class TorchOptimizer {
       step.group = {group, adapter_.engine.add_group(values, label)};
     }
 
-    if (position >= known_.size()) known_.resize(position + 1);
-    Known& known = known_[position];
     const bool new_slots = adapter_.engine.select(call.check(), position, step.group.second);
     if (new_slots) {
       known.fitted = false;
       known.keys.clear();
-      for (const detail::StateSlot& slot : *record.slots)
-        known.keys.push_back(interned(torch_key(slot).c_str()));
+      for (const detail::StateSlot& slot : *record.slots) known.keys.push_back(torch_key(slot));
     }
     if (!known.fitted || !spec.is(known.spec)) {
       adapter_.set_shard(record, param);
       known.spec = std::move(spec);
+      known.grad_spec = {};
       reduction_ = {};
     }
     known.fitted = known.fitted || step.fitted;

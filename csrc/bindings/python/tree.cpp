@@ -1,5 +1,6 @@
 #include "bindings/python/tree.h"
 
+#include <algorithm>
 #include <span>
 #include <utility>
 
@@ -18,6 +19,13 @@ std::size_t length(py::handle sequence) { return PySequence_Fast_GET_SIZE(sequen
 py::object entry(py::handle sequence, std::size_t index) {
   if (index >= length(sequence)) throw py::value_error("a list changed while it was being read");
   return py::reinterpret_borrow<py::object>(PySequence_Fast_GET_ITEM(sequence.ptr(), index));
+}
+
+/// The first index from `from` on whose entry is not None, or else one that is past the end.
+std::size_t next_present(py::handle sequence, std::size_t from) {
+  PyObject** items = PySequence_Fast_ITEMS(sequence.ptr());
+  const auto is_present = [](PyObject* item) { return item != Py_None; };
+  return std::find_if(items + from, items + std::max(from, length(sequence)), is_present) - items;
 }
 
 py::object keys_of(py::handle dict) { return py::list(py::iter(dict)); }
@@ -120,13 +128,15 @@ void Tree::match(std::size_t node, py::object other, const std::string& label, P
     throw py::value_error(must("have " + std::to_string(own.children) + " entries, got " +
                                std::to_string(length(other))));
   }
-  const bool flat = own.end == node + 1 + own.children;
-  for (std::size_t i = 0, child = node + 1; i < own.children; ++i) {
-    if (own.keys || i >= length(other) || PySequence_Fast_GET_ITEM(other.ptr(), i) != Py_None) {
-      py::object part = own.keys ? py::object(other[entry(own.keys, i)]) : entry(other, i);
-      if (!part.is_none()) match(child, std::move(part), label, out);
+  const bool flat_list = !own.keys && own.end == node + 1 + own.children;
+  for (std::size_t i = 0, child = node + 1; i < own.children; ++i, child = nodes_[child].end) {
+    if (flat_list) {
+      i = next_present(other, i);
+      if (i >= own.children) return;
+      child = node + 1 + i;
     }
-    child = flat ? child + 1 : nodes_[child].end;
+    py::object part = own.keys ? py::object(other[entry(own.keys, i)]) : entry(other, i);
+    if (!part.is_none()) match(child, std::move(part), label, out);
   }
 }
 
