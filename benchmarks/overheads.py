@@ -7,6 +7,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -24,7 +25,7 @@ from .workloads import lora
 Call = Callable[[], Any]
 #: Given a number of tensors and a device, it prepares the call to time.
 Case = Callable[[int, str], Call]
-ROUNDS = 7
+ROUNDS, REPEATS = 5, 10
 
 
 def tensors(count: int, device: str, sharded: bool = False) -> list[Tensor]:
@@ -42,21 +43,30 @@ def parameters(count: int, device: str, sharded: bool = False) -> list[Tensor]:
     return params
 
 
-def warmed(call: Call) -> Call:
-    for _ in range(3):
-        call()
-    return call
+@dataclass(frozen=True)
+class Repeatable:
+    call: Call
+
+    def __call__(self) -> None:
+        self.call()
 
 
 def plain_step(count: int, device: str, clip: float | None = 1.0) -> Call:
     opt = oc.AdamW(tensors(count, device), max_grad_norm=clip)
-    return warmed(partial(opt.step, tensors(count, device)))
+    return Repeatable(partial(opt.step, tensors(count, device)))
 
 
 def plain_singly(count: int, device: str) -> Call:
     opt, grads = oc.AdamW(tensors(count, device)), tensors(count, device)
-    lists = [[grad if grad is own else None for grad in grads] for own in grads]
-    return warmed(lambda: [opt.step(one) for one in lists])
+    given: list[Tensor | None] = [None] * count
+
+    def call() -> None:
+        for i, grad in enumerate(grads):
+            given[i] = grad
+            opt.step(given)
+            given[i] = None
+
+    return Repeatable(call)
 
 
 def first_torch_step(count: int, device: str) -> Call:
@@ -64,17 +74,17 @@ def first_torch_step(count: int, device: str) -> Call:
 
 
 def torch_step(count: int, device: str, clip: float | None = 1.0, sharded: bool = False) -> Call:
-    return warmed(ot.AdamW(parameters(count, device, sharded), max_grad_norm=clip).step)
+    return Repeatable(ot.AdamW(parameters(count, device, sharded), max_grad_norm=clip).step)
 
 
 def torch_singly(count: int, device: str) -> Call:
     opt = ot.AdamW(parameters(count, device))
     subsets = [[member] for member in opt._members()]
-    return warmed(lambda: list(map(opt._step, subsets)))
+    return Repeatable(lambda: list(map(opt._step, subsets)))
 
 
 def clip_dtensors(count: int, device: str) -> Call:
-    return warmed(partial(ot.clip_grad_norm_, parameters(count, device, sharded=True), 1.0))
+    return Repeatable(partial(ot.clip_grad_norm_, parameters(count, device, sharded=True), 1.0))
 
 
 def add_groups(count: int, device: str) -> Call:
@@ -96,7 +106,7 @@ def save_and_load(count: int, device: str) -> Call:
 
 def numpy_lamb(count: int, _: str) -> Call:
     params, grads = ([np.ones(16, np.float32) for _ in range(count)] for _ in range(2))
-    return lambda: warmed(partial(oc.LAMB(params, max_grad_norm=1.0).step, grads))
+    return lambda: list(map(oc.LAMB(params, max_grad_norm=1.0).step, [grads] * 3))
 
 
 #: Each is timed on this many tensors, and on ten times as many.
@@ -120,17 +130,18 @@ COMPARISONS: dict[str, tuple[Case, Case, int]] = {
 
 
 def milliseconds(case: Case, count: int, device: str) -> float:
-    """The median over fresh cases, each with the wait for its device."""
+    """A `Repeatable` call is timed back to back, and any other once."""
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    times = []
-    for _ in range(ROUNDS):
-        call = case(count, device)
-        wait()
-        start = time.perf_counter()
+    call = case(count, device)
+    repeats = REPEATS if isinstance(call, Repeatable) else 1
+    for _ in range(3 if repeats > 1 else 0):
         call()
-        wait()
-        times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times)
+    wait()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    wait()
+    return 1e3 * (time.perf_counter() - start) / repeats
 
 
 def main() -> None:
@@ -141,7 +152,9 @@ def main() -> None:
     pairs = {name: ((case, n), (case, 10 * n)) for name, (case, n) in SCALING.items()}
     pairs |= {name: ((usual, n), (other, n)) for name, (usual, other, n) in COMPARISONS.items()}
     for name, sides in pairs.items():
-        first, second = (milliseconds(*side, device) for side in sides)
+        # The two take turns, as the speed of a shared machine drifts.
+        rounds = [[milliseconds(*side, device) for side in sides] for _ in range(ROUNDS)]
+        first, second = map(statistics.median, zip(*rounds, strict=True))
         counts = " / ".join(str(count) for _, count in sides)
         times = f"{first:8.3f} / {second:8.3f} ms"
         print(f"{name:48} {counts:>15} {times} {second / first:5.1f}x", flush=True)

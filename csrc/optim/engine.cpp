@@ -44,17 +44,14 @@ void Engine::set_shard(ParameterRecord& param, std::optional<Shard> shard) {
   stale_ = true;
 }
 
-bool Engine::select(Checker& check, std::size_t position, std::uint32_t group) {
-  selected_.push_back({static_cast<std::uint32_t>(position), group});
+void Engine::choose_slots(Checker& check, std::size_t position, std::uint32_t group) {
   ParameterRecord& param = records_[position];
-  if (param.declaration_ == declarations_[group] && param.slots_layout_ == param.weight.layout)
-    return false;
   check.floating({"params", position}, param.weight.view());
   param.slots = cache_.slots(*declarations_[group], param.weight.layout).get();
   param.state.assign(param.slots->size(), {});
   param.declaration_ = declarations_[group];
   param.slots_layout_ = param.weight.layout;
-  return stale_ = true;
+  stale_ = true;
 }
 
 std::shared_ptr<const Slots> Engine::slots_for(const Hyperparameters& group, const Tensor& weight) {

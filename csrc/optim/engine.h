@@ -101,7 +101,14 @@ class Engine {
   void set_shard(ParameterRecord& param, std::optional<Shard> shard);
 
   /// Adds a parameter, whose weight is bound, to the step. Returns whether its slots are new.
-  bool select(Checker& check, std::size_t position, std::uint32_t group);
+  bool select(Checker& check, std::size_t position, std::uint32_t group) {
+    selected_.push_back({static_cast<std::uint32_t>(position), group});
+    const ParameterRecord& param = records_[position];
+    if (param.declaration_ == declarations_[group] && param.slots_layout_ == param.weight.layout)
+      return false;
+    choose_slots(check, position, group);
+    return true;
+  }
   /// Adds one without a gradient. It has its row for the reduce hook, and the global norm is summed
   /// in the same order as if its gradient were zero.
   void select_idle(std::size_t position) {
@@ -134,6 +141,7 @@ class Engine {
     stale_ = true;
   }
 
+  void choose_slots(Checker& check, std::size_t position, std::uint32_t group);
   bool reuse_plan(Checker& check, const StepOptions& options);
   bool follow_gradients();
   void make_plan(Checker& check, const StepOptions& options);

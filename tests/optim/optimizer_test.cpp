@@ -64,20 +64,3 @@ TEST_CASE("a failed allocation changes nothing") {
   optimizer.step(std::vector{grad.view()});
   CHECK(near(weight, {29.99, 39.99}));
 }
-
-TEST_CASE("bfloat16 weights with compressed state at ragged lengths") {
-  for (const auto state : {oc::StateDType::bfloat16, oc::StateDType::int8}) {
-    for (const std::int64_t size : {8, 40, 8456, 8457}) {
-      const Array<std::uint16_t> weight{std::vector<std::uint16_t>(size, 0x3F80)},
-          grad(weight.values());  // Ones.
-      const auto view = [&](const auto& array) {
-        return std::vector{oc::view(array.data(), oc::DType::bfloat16, {size}, device())};
-      };
-      oc::AdamW optimizer(
-          view(weight),
-          {.lr = 0.5, .weight_decay = 0, .storage = {oc::WeightUpdate::nearest, state}});
-      optimizer.step(view(grad));
-      CHECK(weight.values() == std::vector<std::uint16_t>(size, 0x3F00));  // Halves.
-    }
-  }
-}

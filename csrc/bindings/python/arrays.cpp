@@ -1,5 +1,7 @@
 #include "bindings/python/arrays.h"
 
+#include <structmember.h>
+
 #include <bit>
 #include <unordered_map>
 
@@ -29,6 +31,8 @@ ArrayKind classify(py::handle type) {
   kind.is_numpy = library == "numpy";
   kind.is_torch = library == "torch";
   if (kind.is_torch) kind.is_neg = type.attr("is_neg");
+  kind.local_tensor = {type, "_local_tensor"};
+  kind.spec = {type, "_spec"};
   kind.exchange = exchange_api(py::getattr(found, "exchange"));
   return kind;
 }
@@ -77,13 +81,14 @@ void check_torch_storage(py::handle tensor, const Tensor& view, const Checker& c
 
 }  // namespace
 
-py::handle interned(const char* text) { return PyUnicode_InternFromString(text); }
-
-py::object call_with(py::handle function, py::handle argument) {
-  PyObject* result = PyObject_CallOneArg(function.ptr(), argument.ptr());
-  if (result == nullptr) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
+Attribute::Attribute(py::handle type, const char* name) : name_(interned(name)) {
+  const py::object found = py::getattr(type, name_, py::none());
+  if (!Py_IS_TYPE(found.ptr(), &PyMemberDescr_Type)) return;
+  const PyMemberDef& member = *reinterpret_cast<PyMemberDescrObject*>(found.ptr())->d_member;
+  if (member.type == T_OBJECT_EX) offset_ = member.offset;
 }
+
+py::handle interned(const char* text) { return PyUnicode_InternFromString(text); }
 
 const ArrayKind& kind_of_type(PyTypeObject* type) {
   // Never destroyed, because it holds Python objects. The types in it are kept alive too.
@@ -91,10 +96,6 @@ const ArrayKind& kind_of_type(PyTypeObject* type) {
   if (const auto found = kinds.find(type); found != kinds.end()) return found->second;
   ArrayKind kind = classify(py::handle(reinterpret_cast<PyObject*>(type)).inc_ref());
   return kinds.emplace(type, std::move(kind)).first->second;
-}
-
-bool is_negated(py::handle array, const ArrayKind& kind) {
-  return kind.is_torch && call_with(kind.is_neg, array).ptr() == Py_True;
 }
 
 void refuse(py::error_already_set& error, const Checker& check, Name name) {

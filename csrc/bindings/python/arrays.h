@@ -7,6 +7,25 @@
 
 namespace optimcore::bindings {
 
+/// An attribute that is read for every tensor at every step. One that is among its type's
+/// `__slots__` is read straight from the object, in a third of the time.
+class Attribute {
+ public:
+  Attribute() = default;
+  Attribute(py::handle type, const char* name);
+
+  py::object of(py::handle object) const {
+    const char* bytes = reinterpret_cast<const char*>(object.ptr());
+    PyObject* value = offset_ != 0 ? *reinterpret_cast<PyObject* const*>(bytes + offset_) : nullptr;
+    return value != nullptr ? py::reinterpret_borrow<py::object>(value)
+                            : py::getattr(object, name_);
+  }
+
+ private:
+  py::handle name_;
+  Py_ssize_t offset_ = 0;
+};
+
 /// How to read the arrays of one Python type. optimcore/_libraries.py decides, once a type.
 struct ArrayKind {
   py::object library;        ///< Null if the type is not an array.
@@ -19,13 +38,14 @@ struct ArrayKind {
   bool is_numpy = false;
   bool is_torch = false;
   const DLPackExchangeAPI* exchange = nullptr;
+  Attribute local_tensor, spec;  ///< Of a DTensor.
 
   bool is_dtensor() const { return is_torch && unwrap; }
 };
 
 const ArrayKind& kind_of_type(PyTypeObject* type);
 
-inline const ArrayKind& kind_of(py::handle object) {
+[[gnu::always_inline]] inline const ArrayKind& kind_of(py::handle object) {
   // Two, because parameters and their gradients take turns.
   static constinit std::array<std::pair<PyTypeObject*, const ArrayKind*>, 2> recent;
   PyTypeObject* type = Py_TYPE(object.ptr());
@@ -37,8 +57,16 @@ inline const ArrayKind& kind_of(py::handle object) {
   return kind;
 }
 
+inline py::object call_with(py::handle function, py::handle argument) {
+  PyObject* result = PyObject_CallOneArg(function.ptr(), argument.ptr());
+  if (result == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
 /// DLPack drops torch's lazy negation.
-bool is_negated(py::handle array, const ArrayKind& kind);
+inline bool is_negated(py::handle array, const ArrayKind& kind) {
+  return kind.is_torch && call_with(kind.is_neg, array).ptr() == Py_True;
+}
 
 /// A torch tensor whose storage was freed exports its offset as if that were an address. Asking
 /// costs time, so only an address this low is questioned.
@@ -55,7 +83,5 @@ py::object read_array(py::handle array, const ArrayKind& kind, Tensor& out, cons
 
 /// A string that Python looks attributes up by quickly. It is never freed.
 py::handle interned(const char* text);
-
-py::object call_with(py::handle function, py::handle argument);
 
 }  // namespace optimcore::bindings

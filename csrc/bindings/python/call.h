@@ -56,8 +56,12 @@ class Call {
   py::handle hold(py::handle object) {
     return held_.emplace_back(py::reinterpret_borrow<py::object>(object));
   }
-  /// Makes room for this many arrays.
-  void expect(std::size_t arrays) { held_.reserve(arrays); }
+  py::handle hold(py::object&& object) { return held_.emplace_back(std::move(object)); }
+  /// Makes room for the arrays of this many parameters.
+  void expect(std::size_t params) {
+    held_.reserve(6 * params);
+    written_torch_.reserve(params);
+  }
   /// For a call that only checks that it could write.
   void forget_writes() { torch_ = nullptr; }
   /// Refuses to go on if part of a tensor that was read is on another rank.

@@ -2,20 +2,8 @@
 
 #include <pybind11/stl.h>
 
-#include <array>
-
 namespace optimcore::bindings {
 namespace {
-
-/// In the order of DType.
-constexpr std::array<DLDataType, 8> kDTypes = {{{kDLFloat, 64, 1},
-                                                {kDLFloat, 32, 1},
-                                                {kDLFloat, 16, 1},
-                                                {kDLBfloat, 16, 1},
-                                                {kDLInt, 16, 1},
-                                                {kDLInt, 64, 1},
-                                                {kDLBool, 8, 1},
-                                                {kDLInt, 8, 1}}};
 
 constexpr const char* kVersioned = "dltensor_versioned";
 constexpr const char* kLegacy = "dltensor";
@@ -42,10 +30,6 @@ Device device_of(DLDevice device, const Checker& check, Name name) {
   }
   check.fail(name, "must be on the CPU or CUDA, got DLPack device type " +
                        std::to_string(device.device_type));
-}
-
-DLDevice to_dlpack(Device device) {
-  return device.is_cuda() ? DLDevice{kDLCUDA, device.index()} : DLDevice{kDLCPU, 0};
 }
 
 template <class Managed>
@@ -81,15 +65,6 @@ py::capsule export_buffer(const Buffer& buffer) {
 }
 
 }  // namespace
-
-bool same_dtype_and_device(const DLTensor& source, const Tensor& tensor) {
-  const DLDataType dtype = kDTypes[static_cast<std::size_t>(tensor.dtype)];
-  const DLDevice device = to_dlpack(tensor.device);
-  // Field by field: a load that spans two fields which were just stored stalls the processor.
-  return source.dtype.code == dtype.code && source.device.device_type == device.device_type &&
-         source.dtype.bits == dtype.bits && source.device.device_id == device.device_id &&
-         source.dtype.lanes == 1;
-}
 
 void from_dlpack(const DLTensor& source, Tensor& out, const Checker& check, Name name) {
   if (source.ndim < 0 || (source.ndim > 0 && source.shape == nullptr)) {

@@ -4,6 +4,7 @@
 #include <dlpack/dlpack.h>
 #include <pybind11/pybind11.h>
 
+#include <array>
 #include <memory>
 
 #include "core/check.h"
@@ -16,10 +17,31 @@ using detail::Name;
 
 static_assert(DLPACK_MAJOR_VERSION == 1 && DLPACK_MINOR_VERSION >= 3, "dlpack.h 1.3 or newer");
 
+/// In the order of DType.
+inline constexpr std::array<DLDataType, 8> kDTypes = {{{kDLFloat, 64, 1},
+                                                       {kDLFloat, 32, 1},
+                                                       {kDLFloat, 16, 1},
+                                                       {kDLBfloat, 16, 1},
+                                                       {kDLInt, 16, 1},
+                                                       {kDLInt, 64, 1},
+                                                       {kDLBool, 8, 1},
+                                                       {kDLInt, 8, 1}}};
+
+inline DLDevice to_dlpack(Device device) {
+  return device.is_cuda() ? DLDevice{kDLCUDA, device.index()} : DLDevice{kDLCPU, 0};
+}
+
 void from_dlpack(const DLTensor& source, Tensor& out, const Checker& check, Name name);
 
 /// Whether DLPack would give a view this dtype and device.
-bool same_dtype_and_device(const DLTensor& source, const Tensor& tensor);
+inline bool same_dtype_and_device(const DLTensor& source, const Tensor& tensor) {
+  const DLDataType dtype = kDTypes[static_cast<std::size_t>(tensor.dtype)];
+  const DLDevice device = to_dlpack(tensor.device);
+  // Field by field: a load that spans two fields which were just stored stalls the processor.
+  return source.dtype.code == dtype.code && source.device.device_type == device.device_type &&
+         source.dtype.bits == dtype.bits && source.device.device_id == device.device_id &&
+         source.dtype.lanes == 1;
+}
 
 /// The capsule is not consumed: the view is valid for as long as the caller holds on to it.
 void from_capsule(py::handle capsule, Tensor& out, const Checker& check, Name name);

@@ -12,7 +12,8 @@ using detail::ParameterRecord;
 class EngineAdapter {
  public:
   /// Asks `array` where its memory is now, and binds that. `Use::read` is for gradients.
-  void bind(Call& call, CachedTensor& cached, py::handle array, Use use, const Name& name) {
+  [[gnu::always_inline]] void bind(Call& call, CachedTensor& cached, py::handle array, Use use,
+                                   const Name& name) {
     if (!rebind_torch(call, cached, array, use)) read_and_bind(call, cached, array, use, name);
   }
   /// Tells the engine which part of a DTensor `param` is, or that it is no DTensor.
@@ -37,8 +38,8 @@ class EngineAdapter {
 };
 
 /// The quick way for a torch tensor whose layout is the cached one. False if it needs reading.
-inline bool EngineAdapter::rebind_torch(Call& call, CachedTensor& cached, py::handle array,
-                                        Use use) {
+[[gnu::always_inline]] inline bool EngineAdapter::rebind_torch(Call& call, CachedTensor& cached,
+                                                               py::handle array, Use use) {
   const ArrayKind& kind = kind_of(array);
   if (cached.layout == nullptr || !kind.is_torch || kind.exchange == nullptr) return false;
   DLTensor now;

@@ -83,6 +83,7 @@ class PlainOptimizer {
                  const py::object& grad_norm) {
     Call call(schema_.name, paths_in(tree_.get()), &adapter_.workspace);
     const Tree::Present present = tree_->match_present(grads, grads_label_);
+    call.expect(present.size());
     StepOptions options = read_shared(call.check(), shared);
     const bool measures = (options.max_grad_norm || options.skip_nonfinite) && grad_norm.is_none();
     present.empty() ? anchor(call) : call.adopt(tree_->leaves()[0], device());
@@ -93,17 +94,19 @@ class PlainOptimizer {
     read_group(call, common, defaults, Name::kWhole, OtherKeys::refused);
     if (present.empty()) engine.add_group(common);
     std::unordered_map<std::size_t, std::uint32_t> numbers;  // The engine's, for each group.
+    auto number = numbers.end();
     DType norm_dtype = DType::float32;
     std::size_t next = 0;
     for (const auto& [i, grad] : present) {
       while (measures && next++ < i) engine.select_idle(next - 1);
       const std::size_t g = params_[i].group;
-      const auto [number, is_new] = numbers.try_emplace(g);
-      if (is_new) {
+      if (number == numbers.end() || number->first != g) number = numbers.find(g);
+      if (number == numbers.end()) {
         Hyperparameters group = common;
         for (const py::handle values : py::list(groups[g]))
           read_group(call, group, values, g, OtherKeys::refused);
-        number->second = engine.add_group(group, detail::group_label(g, groups.size()));
+        const std::size_t label = detail::group_label(g, groups.size());
+        number = numbers.emplace(g, engine.add_group(group, label)).first;
       }
       select(call, i, grad, number->second);
       if (params_[i].dtype == DType::float64) norm_dtype = DType::float64;

@@ -9,11 +9,6 @@
 namespace optimcore::bindings {
 namespace {
 
-const struct Attributes {
-  py::handle params = interned("params"), grad = interned("grad"), spec = interned("_spec"),
-             local = interned("_local_tensor");
-}* attribute = nullptr;
-
 py::object shards_module() { return py::module_::import("optimcore.torch._shards"); }
 
 /// Whether the call's kernels can read the number where it is.
@@ -83,7 +78,7 @@ class TorchOptimizer {
                   const py::object& skip_if) {
     Call call(schema_.name, {}, &adapter_.workspace);
     Step step{call, groups, StateFinder(state), fitted};
-    call.expect(6 * (members ? members->size() : known_.size()));
+    call.expect(members ? members->size() : known_.size());
     adapter_.engine.begin();
     if (members) {
       for (const auto& [position, group, param] : *members) {
@@ -91,7 +86,7 @@ class TorchOptimizer {
       }
     }
     for (std::size_t g = 0, position = 0; !members && g < groups.size(); ++g) {
-      for (const py::handle param : py::list(groups[g][attribute->params])) {
+      for (const py::handle param : py::list(groups[g][params_key_])) {
         if (!select(step, position++, g, call.hold(param))) return py::none();
       }
     }
@@ -166,14 +161,16 @@ class TorchOptimizer {
     return group;
   }
 
-  static py::handle local(Call& call, py::handle tensor) {
-    return call.hold(kind_of(tensor).is_dtensor() ? py::getattr(tensor, attribute->local) : tensor);
+  /// A DTensor's own part, or else the tensor itself.
+  [[gnu::always_inline]] static py::handle local(Call& call, py::handle tensor) {
+    const ArrayKind& kind = kind_of(tensor);
+    return kind.is_dtensor() ? call.hold(kind.local_tensor.of(tensor)) : call.hold(tensor);
   }
 
   /// A DTensor's gradient, spread as it is.
   static py::object aligned(Known& known, py::handle param, py::handle spec, py::object grad) {
     if (!kind_of(grad).is_dtensor()) return shards_module().attr("aligned_grad")(param);
-    py::object own = py::getattr(grad, attribute->spec);
+    py::object own = kind_of(grad).spec.of(grad);
     if (own.is(spec) || (own.is(known.grad_spec) && spec.is(known.spec))) return grad;
     py::object result = shards_module().attr("aligned_grad")(param);
     known.grad_spec = result.is(grad) ? std::move(own) : py::object();
@@ -184,7 +181,7 @@ class TorchOptimizer {
   bool select(Step& step, std::size_t position, std::size_t group, py::handle param) {
     Call& call = step.call;
     const std::size_t row = step.rows++;
-    py::object grad = py::getattr(param, attribute->grad);
+    py::object grad = py::getattr(param, grad_key_);
     if (grad.is_none()) {
       adapter_.engine.select_idle(position);
       return true;
@@ -193,7 +190,7 @@ class TorchOptimizer {
     Known& known = known_[position];
     py::object spec;
     if (const ArrayKind& kind = kind_of(param); kind.is_dtensor()) {
-      spec = py::getattr(param, attribute->spec);
+      spec = kind.spec.of(param);
       grad = aligned(known, param, spec, std::move(grad));
       call.note_write(param, kind);
       step.dtensors.emplace_back(row, param.ptr());
@@ -262,6 +259,7 @@ class TorchOptimizer {
 
   const Schema& schema_;
   py::object rule_of_;
+  py::handle params_key_ = interned("params"), grad_key_ = interned("grad");
   EngineAdapter adapter_;
   std::vector<Known> known_;
   py::object reduction_;
@@ -271,7 +269,6 @@ class TorchOptimizer {
 }  // namespace
 
 void bind_torch_optimizer(py::module_& module) {
-  attribute = new Attributes;
   py::class_<TorchOptimizer>(module, "TorchOptimizer")
       .def(py::init<const std::string&, py::object>())
       .def("check", &TorchOptimizer::check)

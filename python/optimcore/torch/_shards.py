@@ -83,7 +83,7 @@ class Reduction:
         operation = torch.distributed.ReduceOp.MAX if by_maximum else torch.distributed.ReduceOp.SUM
         for device, groups, runs in self._spreads:
             # Slices, because an index tensor would have to wait for its copy to the GPU.
-            parts = [totals[begin:end] for begin, end in runs]
+            parts = [totals] if runs == [(0, len(totals))] else [totals[a:b] for a, b in runs]
             joined = (torch.cat(parts) if len(parts) > 1 else parts[0]).to(device)
             for group in groups:
                 torch.distributed.all_reduce(joined, operation, group)
