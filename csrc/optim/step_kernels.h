@@ -125,8 +125,9 @@ struct Apply : StepKernel<Rule, Policy> {
     const auto g = load(at, kGrad);
     const auto p = stored.weight();
     const auto step = Rule::update(p, c.grad.times(g), moments, c.rule);
-    store_moments<Rule>(stored, moments);
+    // The weight goes first, which frees its registers for encoding the moments.
     move_weight<Rule, Policy>(stored, p, step, c.average_share);
+    store_moments<Rule>(stored, moments);
   }
 };
 

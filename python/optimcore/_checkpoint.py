@@ -25,8 +25,8 @@ from ._types import Array
 
 FORMAT_VERSION = 1
 _HEADER = ("format_version", "rule")
-_EXACT = Tolerance(may_lack=lambda _: False, casts=False, converts=False)
-_CONVERTING = Tolerance(may_lack=lambda slot: slot.optional, casts=True, converts=True)
+_EXACT = Tolerance(may_lack=lambda _: False, casts=False, recodes=False, reblocks=False)
+_CONVERTING = Tolerance(lambda slot: slot.optional, casts=True, recodes=True, reblocks=True)
 
 
 class _Parameter(NamedTuple):

@@ -41,8 +41,10 @@ class Tolerance:
     may_lack: Callable[[Slot], bool]
     #: Whether one floating dtype may stand for another.
     casts: bool
-    #: Whether a moment may have any encoding and layout.
-    converts: bool
+    #: Whether a moment may have another encoding.
+    recodes: bool
+    #: Whether int8 may have other blocks.
+    reblocks: bool
 
 
 class BFloat16Bits(np.ndarray[Any, Any]):
@@ -105,7 +107,7 @@ def _check_values(name: str, values: Array, slot: Slot, tolerance: Tolerance) ->
     if tolerance.casts and slot.dtype in _FLOATS:
         dtypes += _FLOATS
     if slot.role == "moment":
-        if tolerance.converts:
+        if tolerance.recodes:
             dtypes += _ENCODINGS
         elif not slot.compressible:
             dtypes.append("bfloat16")  # Format 1 allows this for any moment.
@@ -133,12 +135,12 @@ def _with_scales(
         raise ValueError(f"{where}.{'block_axes' if axes is None else slot.scales} is missing")
     found = Blocks(axes.tolist(), tuple(scales.shape))
     is_order = axes.ndim == 1 and sorted(found.axes) == sorted(blocks.axes)
-    if found.axes != blocks.axes and not (tolerance.converts and is_order):
+    if found.axes != blocks.axes and not (tolerance.reblocks and is_order):
         raise ValueError(
             f"{where}.block_axes must be {blocks.axes}, got {found.axes}: int8 state needs its own "
             "layout, or convert=True"
         )
     unsharded = blocks_of(slot.shape, slot.shape).scales_shape
-    shape = unsharded if tolerance.converts and scales.ndim == 1 else blocks.scales_shape
+    shape = unsharded if tolerance.reblocks and scales.ndim == 1 else blocks.scales_shape
     check_array(f"{where}.{slot.scales}", scales, shape, "int16")
     return Source(codes, scales, found._replace(axes=list(map(int, found.axes))))

@@ -233,3 +233,9 @@ def test_on_a_mesh_of_cpu_devices():
         JAX_NUM_CPU_DEVICES="4",
     )
     assert result.returncode == 0, result.stdout[-5000:]
+
+
+def test_symbolic_shapes_trace():
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 4, 4"), F32)
+    for function in (lambda x: oj.group_norm(x, 2), lambda x: oj.clip(1.0).update(x, ())[0]):
+        assert jax.eval_shape(function, x).shape == x.shape

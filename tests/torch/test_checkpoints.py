@@ -64,12 +64,14 @@ def test_a_refused_checkpoint_leaves_all_intact():
         ({"exp_avg": torch.zeros(1)}, "must have shape"),
         ({"exp_avg_sq": None}, "missing"),
         ({"step": -1}, "count"),
+        ({"exp_avg": torch.zeros(3, device="meta")}, "has values"),
+        ({"mine": (x for x in ())}, "generator"),
     ]:
         damaged = through_a_file(before)
         damaged["state"][0]["exp_avg"] += 1
         damaged["state"][3].update(change)
         damaged["param_groups"][0]["lr"] = 5
-        with pytest.raises(ValueError, match=text):
+        with pytest.raises((ValueError, TypeError), match=text):
             opt.load_state_dict(damaged)
     with pytest.raises(ValueError, match="another optimizer"):
         opt.load_state_dict(torch.optim.SGD(model.parameters()).state_dict())
@@ -214,3 +216,51 @@ def test_a_checkpoint_that_replaces_a_chosen_option_warns():
     with pytest.warns(UserWarning, match="max_grad_norm"):
         opt.load_state_dict(saved)
     assert (opt.max_grad_norm, opt.seed) == (None, 3)
+
+
+def test_int8_state_of_another_rule_is_refused():
+    model = network(dtype=torch.float32)
+    opt = ot.AdamW(model.parameters(), state_dtype="int8")
+    train(model, opt, [0])
+    with pytest.raises(ValueError, match="keeps no exp_avg_sq"):
+        ot.Lion(model.parameters()).load_state_dict(opt.state_dict())
+
+
+@pytest.mark.parametrize("label_is_live", [False, True])
+def test_extra_keys_do_not_make_a_checkpoint_foreign(label_is_live):
+    model = network()
+    opt, other = (ot.SGD(model.parameters(), momentum=0.9) for _ in range(2))
+    train(model, opt, [0])
+    opt.param_groups[0].update(eps=0.5, momentum=0)
+    if label_is_live:
+        other.param_groups[0]["eps"] = 0.1
+        opt.state[model[0].bias].update(slow=torch.ones(1), master=torch.ones(1))
+    train(model, opt, [1])
+    other.load_state_dict(opt.state_dict())
+    assert_close(other.state_dict()["state"], opt.state_dict()["state"])
+    assert ("master" in other.state[model[0].bias]) == label_is_live
+
+
+@pytest.mark.parametrize(("before", "after"), [(None, "int8"), ("int8", None)])
+def test_a_checkpoint_from_just_after_a_change_of_state_dtype_loads(before, after):
+    models = [network(dtype=torch.float32) for _ in range(2)]
+    for model in models:
+        opt = ot.AdamW([{"params": model.parameters()}])
+        opt.param_groups[0]["state_dtype"] = before
+        train(model, opt, [0])
+        opt.param_groups[0]["state_dtype"] = after
+        if model is models[0]:
+            opt.load_state_dict(through_a_file(opt.state_dict()))
+        train(model, opt, [1])
+    same(*models)
+
+
+def test_an_optimizers_own_state_dict_is_a_snapshot_once_it_is_loaded():
+    model = network()
+    opt = ot.Adam(model.parameters())
+    train(model, opt, [0])
+    saved = opt.state_dict()
+    expected = through_a_file(saved)
+    opt.load_state_dict(saved)
+    train(model, opt, [1])
+    assert_close(saved["state"], expected["state"])

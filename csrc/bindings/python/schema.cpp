@@ -44,6 +44,19 @@ py::list slots(const Schema& schema, const py::dict& values, const std::vector<s
   return describe(detail::slots_for(group.declaration(), weight));
 }
 
+/// Of the rule's own slots, whether or not these options use them.
+std::vector<std::string> state_names(const Schema& schema, const py::dict& values) {
+  Call call(schema.name);
+  Hyperparameters group = schema.defaults();
+  read_group(call, group, values, Name::kWhole, OtherKeys::ignored);
+  const detail::StateDeclaration declaration = group.declaration();
+  std::vector<std::string> names;
+  for (const auto* specs : {&declaration.moments, &declaration.statistics}) {
+    for (const detail::SlotSpec& spec : *specs) names.emplace_back(spec.name);
+  }
+  return names;
+}
+
 /// int16 values stand for the bits of bfloat16, which numpy lacks.
 void recode(const py::object& source, const py::object& source_scales, const py::object& target,
             const py::object& target_scales, bool square) {
@@ -68,7 +81,8 @@ void bind_schema(py::module_& module) {
       .def_readonly("uses_count", &Schema::uses_count)
       .def("defaults", &defaults_of)
       .def("pack", &pack)
-      .def("slots", &slots);
+      .def("slots", &slots)
+      .def("state_names", &state_names);
   py::dict schemas;
   for (const Schema* schema : detail::all_schemas())
     schemas[schema->name] = py::cast(schema, py::return_value_policy::reference);

@@ -78,13 +78,15 @@ def check(
 ) -> None:
     """Raises, while JAX traces, what that `call` would raise when it runs.
 
-    A traced number can be checked only then, and only on the CPU. Messages name the entries of a
-    list by their `paths`.
+    A symbolic shape can be checked only then, and a traced number only then and on the CPU.
+    Messages name the entries of a list by their `paths`.
     """
 
     def abstract(x: Any) -> float | tuple[tuple[int, ...], str]:
         return x if isinstance(x, float) else (x.shape, x.dtype.name)
 
+    if not all(isinstance(n, int) for x in (*inputs, *outputs) for n in getattr(x, "shape", ())):
+        return
     given, results = list(map(abstract, inputs)), list(map(abstract, outputs))
     _core.xla_dry_run(operation, given, results, numbers, integers, paths)
 

@@ -1,6 +1,7 @@
 """Checkpoints in torch's format, which docs/checkpoints.md describes."""
 
 import copy
+import re
 import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,7 +12,7 @@ from .. import _core
 from .._options import DEFAULTS, SHARED
 from .._saved_state import Source, Tolerance, read_count
 from .._types import Array
-from ._state import STORAGE_KEYS, State, StateSpec
+from ._state import State, StateSpec
 
 if TYPE_CHECKING:
     from ._optimizer import Optimizer
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 Groups = list[dict[str, Any]]
 #: The options that torch's own optimizers lack.
 _OWN_OPTIONS = [name for name in DEFAULTS if name != "maximize"]
+#: What those add to a rule's own state.
+_STORAGE_KEYS = re.compile(r"master(_remainder)?|ema|scales\d|block_axes")
 
 
 class _Checked(NamedTuple):
@@ -44,13 +47,9 @@ def load(optimizer: "Optimizer", saved: dict[str, Any], convert: bool) -> None:
     optimizer.state.clear()
     for spec, sources, others in checked:
         live = old.pop(spec.param)
-        # A captured graph needs the old memory. Otherwise that is freed before more is taken.
         if not optimizer._captured:
-            live = _among(live, sources)
-        state = spec.filled(sources, live, overwrite=optimizer._captured)
-        optimizer.state[spec.param] = state | {
-            key: _copy_to(value, spec.param) for key, value in others.items()
-        }
+            live = {}  # That frees its memory before more is taken. A graph needs it to stay.
+        optimizer.state[spec.param] = spec.filled(sources, live, optimizer._captured) | others
     for engine in (optimizer._engine, *optimizer._device_engines.values()):
         engine.mark_unfitted()
     optimizer._half_loaded = False
@@ -81,32 +80,48 @@ def _read_states(
 ) -> list[_Checked]:
     keys = [key for group in saved["param_groups"] for key in group["params"]]
     _check_keys(where, keys, saved["state"])
-    counts = _core.schemas[optimizer._rule].uses_count
-    tolerance = Tolerance(
-        may_lack=lambda slot: slot.optional or (slot.role == "count" and not counts),
-        casts=True,
-        converts=convert,
-    )
-    known = {name for schema in _core.schemas.values() for name in schema.defaults()}
-    foreign = sorted((known - optimizer.defaults.keys()) & saved["param_groups"][0].keys())
+    schema = _core.schemas[optimizer._rule]
+    hyperparameters = {name for other in _core.schemas.values() for name in other.defaults()}
     checked = []
     for member in optimizer._members():
         if not (state := saved["state"].get(keys[member.position])):
             continue
         spec = optimizer._spec(member, groups, ".load_state_dict")
+        theirs = saved["param_groups"][member.group]
         others = spec.others(state)
-        unknown = {k: v for k, v in others.items() if not STORAGE_KEYS.fullmatch(str(k))}
-        # Either alone may come from a subclass, or from a rule that keeps the same state.
-        if foreign and unknown:
-            raise ValueError(
-                f"{spec.where} has another optimizer's state: {optimizer._rule} has no "
-                f"{foreign[0]} and keeps no {next(iter(unknown))}"
-            )
+        # Either of these alone may come from a subclass, or from a rule with the same state.
+        if (
+            foreign := (theirs.keys() & hyperparameters)
+            - optimizer.param_groups[member.group].keys()
+        ):
+            _refuse_unknown_state(spec, others, schema.state_names(theirs), min(foreign))
+        tolerance = Tolerance(
+            may_lack=lambda slot: slot.optional or (slot.role == "count" and not schema.uses_count),
+            casts=True,
+            # Our own checkpoint may be from before its state could follow a new `state_dtype`.
+            recodes=convert or "state_dtype" in theirs,
+            reblocks=convert,
+        )
         sources = spec.sources(state, tolerance)
         if "step" in sources:
             read_count(f"{spec.where}.step", sources["step"].values)
-        checked.append(_Checked(spec, sources, unknown if convert else others))
+        copies = {
+            key: _copy_to(value, spec.param)
+            for key, value in others.items()
+            if not (convert and (_STORAGE_KEYS.fullmatch(str(key)) or str(key).endswith("_int8")))
+        }
+        checked.append(_Checked(spec, sources, copies))
     return checked
+
+
+def _refuse_unknown_state(spec: StateSpec, others: State, names: list[str], foreign: str) -> None:
+    for key, value in others.items():
+        name = str(key).removesuffix("_int8")
+        if value is not None and name not in names and not _STORAGE_KEYS.fullmatch(name):
+            raise ValueError(
+                f"{spec.where} has another optimizer's state: ours has no {foreign} and keeps no "
+                f"{name}"
+            )
 
 
 def _check_keys(where: str, keys: list[Any], states: Mapping[Any, State]) -> None:
@@ -132,12 +147,6 @@ def _warn_of_replaced_options(where: str, optimizer: "Optimizer", groups: Groups
         listed = ", ".join(changes.values())
         message = f"{where}: the checkpoint replaces {listed}. To keep yours, pass convert=True"
         warnings.warn(message, stacklevel=4)
-
-
-def _among(live: State, sources: dict[str, Source]) -> State:
-    """Those of the live tensors that the checkpoint itself holds, as a distributed one does."""
-    held = {id(tensor) for source in sources.values() for tensor in (source.values, source.scales)}
-    return {key: tensor for key, tensor in live.items() if id(tensor) in held}
 
 
 def _copy_to(value: Any, param: Array) -> Any:

@@ -123,7 +123,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         given = list(param_group) if isinstance(param_group, dict) else []
-        with self._lock, deferred_interrupts():
+        with self._lock:
             # torch looks through all earlier parameters for a repeat, so it is shown them only if
             # there may be one. Adding many groups would otherwise take quadratic time.
             group = self._completed(

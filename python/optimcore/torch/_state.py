@@ -1,7 +1,6 @@
 """One parameter's state: making it, keeping it fit for its parameter, and filling it."""
 
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,11 +14,8 @@ from .._types import Array
 from ._shards import copy_into, is_dtensor, local, sharded_axes, wrap
 
 State = dict[str, Any]
-#: What optimcore's storage options add to a rule's own state.
-STORAGE_KEYS = re.compile(r"master(_remainder)?|ema|scales\d|block_axes|.*_int8")
-_MASTER_KEYS = ("master", "master_remainder")
 _WEIGHT_SHAPED = ("master", "moment", "average")
-_ANYTHING = Tolerance(may_lack=lambda _: True, casts=True, converts=True)
+_ANYTHING = Tolerance(may_lack=lambda _: True, casts=True, recodes=True, reblocks=True)
 
 
 @dataclass(frozen=True)
@@ -33,8 +29,9 @@ class StateSpec:
 
     def fitted(self, state: State) -> State:
         """`state` itself if it suits the parameter. Otherwise a new dict, with what it can use."""
-        # A master that steps do not follow would be wrong if it came back into use.
-        stale = (state.keys() & _MASTER_KEYS) - {slot.key for slot in self.slots}
+        # A remainder that steps do not follow would be wrong if it came back into use. float16's
+        # master is a whole value, which a step checks against its weight.
+        stale = (state.keys() & {"master_remainder"}) - {slot.key for slot in self.slots}
         if not stale and self._is_complete(state):
             return state
         others = {key: value for key, value in self.others(state).items() if key not in stale}
@@ -120,6 +117,8 @@ class StateSpec:
         value = state.get(key)
         if value is not None and not torch.is_tensor(value):
             raise TypeError(f"{self.where}.{key} must be a tensor, got {type(value).__name__}")
+        if value is not None and (value.is_meta or value.layout != torch.strided):
+            raise TypeError(f"{self.where}.{key} must be a dense tensor that has values")
         return value
 
     def _suits(self, tensor: Any, slot: Slot) -> bool:
