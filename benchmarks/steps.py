@@ -1,5 +1,6 @@
 """Optimizer steps."""
 
+import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -183,11 +184,28 @@ WEIGHTS = {
 STATES = {"f32": ("float32", 16), "bf16": ("bfloat16", 8), "int8": ("int8", 4.25)}
 
 
+#: Other packages' 8-bit AdamW: its module, its class, and what keeps it from adding a master.
+EIGHT_BIT_PEERS: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "bitsandbytes": ("bitsandbytes.optim", "AdamW8bit", {}),
+    "torchao": ("torchao.optim", "AdamW8bit", {}),
+    "flashoptim": ("flashoptim", "FlashAdamW", {"master_weight_bits": None}),
+}
+
+
+def eight_bit_adamw(package: str, params: Any, **options: Any) -> Any:
+    module, name, own = EIGHT_BIT_PEERS[package]
+    return getattr(importlib.import_module(module), name)(params, **options, **own)
+
+
 def stored_adamw(weights: str, state: str) -> Operation:
     dtype, weight_update, weight_bytes = WEIGHTS[weights]
     state_dtype, state_bytes = STATES[state]
     own = {"state_dtype": state_dtype, "weight_update": weight_update}
-    return adamw(weight_bytes + state_bytes, own=own, dtype=dtype, tolerance=1e-2)
+    operation = adamw(weight_bytes + state_bytes, own=own, dtype=dtype, tolerance=1e-2)
+    for package in EIGHT_BIT_PEERS if state == "int8" else ():
+        make = partial(eight_bit_adamw, package, lr=LR, eps=EPS, weight_decay=DECAY)
+        operation.contenders[package] = partial(with_torch, make)
+    return operation
 
 
 def adam_relative(name: str, move: Callable[[Tensor, Tensor], Tensor]) -> Operation:

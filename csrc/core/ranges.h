@@ -16,6 +16,7 @@ struct Range {
   bool optional = false;
 };
 
+inline constexpr Range kFinite{-kLargest, kLargest, "finite"};
 inline constexpr Range kNonNegative{0, kLargest, "finite and at least 0"};
 inline constexpr Range kPositive{std::numeric_limits<double>::min(), kLargest,
                                  "finite and above 0"};

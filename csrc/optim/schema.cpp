@@ -14,6 +14,7 @@ struct FieldCheck {
   Checker& check;
   const Field& field;
   Name name;
+  bool negative_allowed;
 
   void operator()(double value) const { check.number(name, value, field.range); }
   void operator()(const std::array<double, 2>& pair) const {
@@ -25,7 +26,7 @@ struct FieldCheck {
   void operator()(Scalar& scalar) const {
     const bool readable = !scalar.device.is_cuda() && is_floating(scalar.dtype);
     if (readable && read(scalar) < 0 && read(scalar) > -kScheduleRounding) scalar = 0.0;
-    scalar = check.scalar(name, scalar, field.range);
+    scalar = check.scalar(name, scalar, negative_allowed ? kFinite : field.range);
   }
   void operator()(std::uint8_t choice) const {
     if (choice >= field.choices.size()) check.fail(name, "must be one of its enumerators");
@@ -54,7 +55,7 @@ void exchange_numbers(Hyperparameters& group, Exchange exchange) {
 
 void Hyperparameters::validate(Checker& check, std::size_t group) {
   for (const Field& field : schema_->fields)
-    visit(field, FieldCheck{check, field, option_name(group, field.name)});
+    visit(field, FieldCheck{check, field, option_name(group, field.name), negative_lr_allowed_});
   if (const char* conflict = schema_->conflict(*this)) {
     check.fail(group == Name::kWhole ? Name{"the hyperparameters"} : Name{"groups", group},
                std::string("cannot be used: ") + conflict);

@@ -62,6 +62,7 @@ class Hyperparameters {
   }
 
   Scalar& lr();
+  void allow_negative_lr() { negative_lr_allowed_ = true; }
 
   void copy_field(const Field& field, const Hyperparameters& from) {
     visit(field, [&](auto& value) {
@@ -83,6 +84,7 @@ class Hyperparameters {
   static constexpr std::size_t kCapacity = 192;
 
   const Schema* schema_;
+  bool negative_lr_allowed_ = false;
   alignas(double) std::byte bytes_[kCapacity] = {};
 };
 

@@ -49,6 +49,7 @@ class Torch:
 
     def __init__(self) -> None:
         self._torch = torch = sys.modules["torch"]
+        self._in_dispatch_mode = torch.utils._python_dispatch.is_in_torch_dispatch_mode
         self.dtypes = [getattr(torch, name) for name in _DTYPES]
         self.allocator = functools.cache(self._allocator)
         # `Tensor.__dlpack__` is ten times slower, and refuses tensors that require a gradient.
@@ -61,6 +62,13 @@ class Torch:
     def _allocator(self, dtype: int, device: int) -> Allocator:
         place = self._torch.device("cpu" if device < 0 else f"cuda:{device}")
         return functools.partial(self._torch.empty_strided, dtype=self.dtypes[dtype], device=place)
+
+    def is_tracing(self) -> bool:
+        """Whether `make_fx` is recording, which would miss our work and replay blank memory."""
+        if not self._in_dispatch_mode():
+            return False
+        tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
+        return tracer is not None and tracer.get_proxy_mode() is not None
 
     def stream(self, device: int) -> int:
         return int(self._torch.cuda.current_stream(device).cuda_stream)

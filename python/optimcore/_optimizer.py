@@ -10,7 +10,7 @@ from . import _checkpoint, _core
 from ._group import Group, as_tree, assign
 from ._grouping import Grouping, grouping_of
 from ._interrupts import deferred_interrupts
-from ._options import DEFAULTS, SHARED, gather, spell_out
+from ._options import DEFAULTS, SHARED, gather, spell_out, warn_of_zero_limit
 from ._types import Array, Number, Tree
 
 
@@ -185,6 +185,7 @@ class Optimizer:
 
     def _check_shared(self) -> None:
         self._engine.check_shared(self._shared)
+        warn_of_zero_limit(self._rule, self._shared["max_grad_norm"])
 
     def _check_groups(self, positions: Iterable[int]) -> None:
         for position in positions:

@@ -1,6 +1,8 @@
 """The keyword options that every optimizer takes."""
 
 import inspect
+import numbers
+import warnings
 from collections.abc import Mapping
 from typing import Any, Literal, TypedDict
 
@@ -36,6 +38,12 @@ def gather(owner: str, arguments: Mapping[str, Any], defaults: Mapping[str, Any]
     for name in arguments["options"].keys() - defaults.keys():
         raise TypeError(f"{owner}() got an unexpected keyword argument {name!r}")
     return {**values, **defaults, **arguments["options"]}
+
+
+def warn_of_zero_limit(owner: str, max_grad_norm: Any) -> None:
+    if isinstance(max_grad_norm, numbers.Real) and max_grad_norm == 0:
+        message = "max_grad_norm=0 clips every gradient to zero. To turn clipping off, use None"
+        warnings.warn(f"{owner}: {message}", stacklevel=4)
 
 
 def spell_out(cls: type, defaults: Mapping[str, Any]) -> None:

@@ -39,7 +39,7 @@ class Tolerance:
     """How far saved state may differ from its slots."""
 
     may_lack: Callable[[Slot], bool]
-    #: Whether one floating dtype may stand for another.
+    #: Whether one floating dtype may stand for another, and int32 for int16.
     casts: bool
     #: Whether a moment may have another encoding.
     recodes: bool
@@ -106,6 +106,8 @@ def _check_values(name: str, values: Array, slot: Slot, tolerance: Tolerance) ->
     dtypes, found = [slot.dtype], dtype_name(values)
     if tolerance.casts and slot.dtype in _FLOATS:
         dtypes += _FLOATS
+    if tolerance.casts and slot.dtype == "int16":
+        dtypes.append("int32")
     if slot.role == "moment":
         if tolerance.recodes:
             dtypes += _ENCODINGS
@@ -142,5 +144,5 @@ def _with_scales(
         )
     unsharded = blocks_of(slot.shape, slot.shape).scales_shape
     shape = unsharded if tolerance.reblocks and scales.ndim == 1 else blocks.scales_shape
-    check_array(f"{where}.{slot.scales}", scales, shape, "int16")
+    check_array(f"{where}.{slot.scales}", scales, shape, "int16", *["int32"] * tolerance.casts)
     return Source(codes, scales, found._replace(axes=list(map(int, found.axes))))

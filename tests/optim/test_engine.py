@@ -68,7 +68,7 @@ def test_the_torch_adapter_reuses_the_plan_and_fits_state_once(device, monkeypat
     model = network(device, torch.bfloat16)
     opt = ot.AdamW(model.parameters(), max_grad_norm=1.0, state_dtype=state_dtype)
     train(model, opt, [0])
-    monkeypatch.delattr(type(opt).__base__, "_fit_and_step")
+    monkeypatch.delattr(ot._general_step, "fit_and_step")
     train(model, opt, range(1, 5))
     statistics = opt._engine.statistics()
     assert statistics["plans"] == 1

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -17,3 +18,15 @@ def python(*arguments, **environment):
         text=True,
         timeout=600,
     )
+
+
+def launch_ranks(count, arguments_of):
+    """Runs `python(*arguments_of(rank))` for all ranks at once, on the loopback interface."""
+    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+    def run(rank):
+        return python(*map(str, arguments_of(rank)), OMP_NUM_THREADS="1", **loopback)
+
+    with ThreadPoolExecutor(count) as pool:
+        results = list(pool.map(run, range(count)))
+    assert not any(r.returncode for r in results), "\n".join(r.stderr[-3000:] for r in results)

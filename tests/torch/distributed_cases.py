@@ -1,6 +1,5 @@
 """What each rank runs for test_distributed.py: sharded runs beside an unsharded float64 one."""
 
-import os
 import sys
 from pathlib import Path
 
@@ -174,7 +173,6 @@ def resume_on_other_ranks():
 
 
 if __name__ == "__main__":
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     store = f"file://{FOLDER}/{sys.argv[1]}.store"
     dist.init_process_group(
         "nccl" if DEVICE == "cuda" else "gloo", store, rank=RANK, world_size=RANKS

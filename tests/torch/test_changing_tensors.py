@@ -80,7 +80,6 @@ def test_the_adapter_follows_any_change(device, changes):
         (lambda p, m: m.untyped_storage().resize_(0), ValueError, "no memory"),
         (lambda p, m: p.grad.untyped_storage().resize_(0), ValueError, "no memory"),
         (lambda p, m: setattr(p, "grad", m), ValueError, "share memory"),
-        (lambda p, m: setattr(p, "grad", p.grad.to_sparse()), TypeError, "dense"),
     ],
 )
 def test_a_tensor_that_goes_bad_is_refused(device, spoil, error, text):

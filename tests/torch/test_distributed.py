@@ -1,19 +1,12 @@
 """DDP, FSDP2 and distributed checkpoints, with real ranks on loopback."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 from libraries import needs_gpu
-from processes import python
+from processes import launch_ranks
 
 
 def launch(case, device, folder, ranks):
-    def run(rank):
-        arguments = map(str, [case, device, folder, rank, ranks])
-        return python("tests/torch/distributed_cases.py", *arguments, OMP_NUM_THREADS="1")
-
-    with ThreadPoolExecutor(ranks) as pool:
-        results = list(pool.map(run, range(ranks)))
-    assert not any(r.returncode for r in results), "\n".join(r.stderr[-3000:] for r in results)
+    script = "tests/torch/distributed_cases.py"
+    launch_ranks(ranks, lambda rank: [script, case, device, folder, rank, ranks])
 
 
 def test_two_gloo_ranks_and_then_one(tmp_path):

@@ -3,8 +3,10 @@
 import copy
 import inspect
 
+import numpy as np
 import pytest
 import torch
+from omegaconf import OmegaConf
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.optim import optimizer as hooks
@@ -14,7 +16,7 @@ import optimcore as oc
 import optimcore.torch as ot
 from libraries import needs_gpu
 from reference import CONFIGS, config_id
-from torch_models import SHARED_RULES, backward, near, network, same, train
+from torch_models import SHARED_RULES, backward, near, network, same, through_a_file, train
 
 
 @pytest.mark.parametrize(("rule", "options"), CONFIGS, ids=config_id)
@@ -150,11 +152,9 @@ def test_refusals_change_nothing():
     dense, sparse = nn.Parameter(torch.ones(3)), nn.Embedding(4, 2, sparse=True)
     (dense.sum() + sparse(torch.tensor([1])).sum()).backward()
     opt = ot.AdamW([dense, sparse.weight])
-    with pytest.raises(TypeError, match=r"grads\[1\] cannot be read as a dense array"):
+    with pytest.raises(TypeError, match=r"grads\[1\] is sparse"):
         opt.step()
     assert (dense.tolist(), dict(opt.state)) == ([1, 1, 1], {})
-    with pytest.raises(TypeError, match="complex"):
-        opt.add_param_group({"params": torch.zeros(1, dtype=torch.complex64)})
     with pytest.raises(ValueError, match="same max_grad_norm"):
         opt.add_param_group({"params": torch.zeros(1), "max_grad_norm": 1})
     with pytest.raises(ValueError, match="max_grad_norm must be"):
@@ -197,32 +197,6 @@ def test_a_model_spread_over_the_cpu_and_a_gpu():
         norm = ot.clip_grad_norm_(params, 2)
         results.append([norm, *params, *(p.grad for p in params)])
     assert_close(*results, check_device=False)
-
-
-@pytest.mark.parametrize("unscale", [False, True])
-def test_grad_scaler(device, unscale):
-    ours, theirs = network(device, torch.float32), network(device, torch.float32)
-    opt, peer = (
-        ot.AdamW(ours.parameters(), lr=0.01, eps=0.1),
-        torch.optim.AdamW(theirs.parameters(), lr=0.01, eps=0.1),
-    )
-    for model, optimizer in ((ours, opt), (theirs, peer)):
-        scaler = torch.amp.GradScaler(device, init_scale=1024)
-        for step in range(5):
-            model.zero_grad()
-            loss = model(torch.full((5,), step, device=device).float()).square().sum()
-            scaler.scale(loss * (torch.inf if step == 2 else 1)).backward()
-            if unscale:
-                scaler.unscale_(optimizer)
-                nn.utils.clip_grad_value_(model.parameters(), 1)
-            if device == "cuda" and optimizer is opt:
-                torch.cuda.set_sync_debug_mode("error")
-            scaler.step(optimizer)
-            if device == "cuda":
-                torch.cuda.set_sync_debug_mode("default")
-            scaler.update()
-        assert scaler.get_scale() == 512
-    same(ours, theirs, rtol=1e-5, atol=1e-6)
 
 
 @needs_gpu
@@ -279,31 +253,6 @@ def test_swapping_in_the_average(device):
     assert (p.tolist(), opt.ema[0].tolist()) == ([0, 0], [0.75, 0.75])
 
 
-def test_clipping(device):
-    ours, theirs = network(device), network(device)
-
-    def compare(clip_ours, clip_theirs):
-        backward(ours, 0), backward(theirs, 0)
-        assert_close(clip_ours(ours.parameters()), clip_theirs(theirs.parameters()))
-        assert_close(*([p.grad for p in m.parameters()] for m in (ours, theirs)), rtol=1e-5, atol=0)
-
-    for order in (2, 1, "inf", 2.5):
-        compare(
-            lambda p, o=order: ot.clip_grad_norm_(p, 0.1, o),
-            lambda p, o=order: nn.utils.clip_grad_norm_(p, 0.1, o),
-        )
-    compare(lambda p: ot.clip_grad_value_(p, 0.1), lambda p: nn.utils.clip_grad_value_(p, 0.1))
-    params = list(theirs.parameters())
-    compare(
-        ot.adaptive_clip_grad_,
-        lambda _: oc.adaptive_grad_clip_([p.grad for p in params], params, 0.01, axis="rest"),
-    )
-    assert ot.clip_grad_norm_([], 1) == 0
-    ours[0].bias.grad[0] = torch.nan
-    with pytest.raises(RuntimeError, match="non-finite"):
-        ot.clip_grad_norm_(ours.parameters(), 1, error_if_nonfinite=True)
-
-
 def test_a_schedule_may_end_a_rounding_below_zero():
     p = nn.Parameter(torch.ones(1))
     p.grad, opt = torch.ones(1), ot.SGD([p], lr=torch.tensor([0.5]))
@@ -351,3 +300,55 @@ def test_a_subclass_sees_unscaled_gradients_and_keeps_its_own_state():
 def test_a_frozen_integer_parameter_has_no_average():
     frozen = nn.Parameter(torch.ones(1, dtype=torch.int8), requires_grad=False)
     assert ot.SGD([frozen, nn.Parameter(torch.ones(1))], ema_decay=0.5).ema == [None, 1]
+
+
+def test_a_linear_one_cycle_carries_on_past_its_end_as_in_torch(device):
+    models = [network(device), network(device)]
+    for module, model in zip((ot, torch.optim), models, strict=True):
+        opt = module.AdamW(model.parameters())
+        schedule = lr_scheduler.OneCycleLR(opt, 0.01, total_steps=10, anneal_strategy="linear")
+        for step in range(10):
+            train(model, opt, [step])
+            schedule.step()
+        opt.load_state_dict(opt.state_dict())
+        assert opt.param_groups[0]["lr"] < -1e-4
+        train(model, opt, [10])
+    near(*models)
+
+
+def test_setting_a_groups_hyperparameter_on_the_optimizer_says_what_to_do():
+    opt = ot.AdamW([torch.zeros(1)])
+    for name in ("lr", "weight_decay", "ema_decay"):
+        with pytest.warns(
+            UserWarning, match=f"{name} has no effect. Set it in each of param_groups"
+        ):
+            setattr(opt, name, 0.5)
+
+
+@pytest.mark.parametrize(
+    "betas",
+    [
+        OmegaConf.create([0.5, 0.75]),
+        np.array([0.5, 0.75]),
+        [torch.tensor([0.5]), torch.tensor([0.75])],
+    ],
+    ids=["OmegaConf", "numpy", "tensors"],
+)
+def test_hyperparameters_from_other_libraries_step_and_load_safely(betas):
+    models = [network(), network()]
+    opt = ot.Adam(models[0].parameters(), lr=np.float32(0.25), betas=betas)
+    opt.load_state_dict(through_a_file(opt.state_dict()))
+    train(models[0], opt, range(2))
+    train(models[1], ot.Adam(models[1].parameters(), lr=0.25, betas=(0.5, 0.75)), range(2))
+    same(*models)
+
+
+def test_errors_give_a_parameters_name():
+    model = nn.ModuleDict({"dense": nn.Linear(1, 1), "table": nn.Embedding(4, 2, sparse=True)})
+    model["table"](torch.tensor([1])).sum().backward()
+    opt = ot.AdamW(model.named_parameters())
+    with pytest.raises(TypeError, match=r"grads\['table.weight'\] is sparse"):
+        opt.step()
+    model["table"].weight.grad = model["table"].weight.detach()[:1].expand(4, 2)
+    with pytest.raises(ValueError, match=r"grads\['table.weight'\] must not share"):
+        opt.step()

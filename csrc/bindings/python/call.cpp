@@ -152,6 +152,12 @@ void* Call::stream_of(const ArrayKind& kind) const {
 }
 
 void Call::run(const std::function<void(const Context&)>& work) {
+  static const py::handle kIsTracing = interned("is_tracing");
+  for (const ArrayKind* kind : libraries_) {
+    if (kind->is_torch && kind->library.attr(kIsTracing)().ptr() == Py_True)
+      check_.fail({"this call"},
+                  "cannot be traced by make_fx: make it outside the traced function");
+  }
   // A library whose stream is not ours, or is unknown, could touch its arrays at any time. So its
   // work is finished before ours starts, and ours before the call returns.
   std::vector<Context> others;

@@ -9,7 +9,26 @@
 namespace optimcore::bindings {
 namespace {
 
-py::object shards_module() { return py::module_::import("optimcore.torch._shards"); }
+py::object helper(const char* module, const char* name) {
+  return py::module_::import((std::string("optimcore.torch.") + module).c_str()).attr(name);
+}
+
+/// How messages name the parameter at `position`: by its name if it has one.
+std::string path_of(const py::list& groups, std::size_t position) {
+  return helper("_groups", "path_of")(groups, position).cast<std::string>();
+}
+
+/// The tensors of a group that are smaller than this keep float32 moments.
+std::int64_t least_compressed(const Checker& check, const py::dict& values) {
+  static const py::handle kKey = interned("min_8bit_size");
+  return values.contains(kKey) ? read_integer(check, py::object(values[kKey]), {"min_8bit_size"})
+                               : 0;
+}
+
+Hyperparameters uncompressed(Hyperparameters group) {
+  group.copy_field(*group.schema().field("state_dtype"), group.schema().defaults());
+  return group;
+}
 
 /// Whether the call's kernels can read the number where it is.
 bool is_in_reach(const Call& call, const std::optional<Scalar>& number) {
@@ -53,19 +72,22 @@ class TorchOptimizer {
       Call call(schema_.name);  // Each group's learning rate may be on a device of its own.
       Hyperparameters group = read(call, groups, g, shared);
       group.validate(call.check(), detail::group_label(g, groups.size()));
+      least_compressed(call.check(), groups[g]);
       if (const char* caveat = group.schema().caveat(group))
         warn(std::string(schema_.name) + ": " + caveat);
     }
   }
 
-  /// The state that a plain tensor needs.
-  py::list slots(const py::dict& values, py::handle param, std::size_t position) const {
+  /// The state that a plain, real tensor needs. It stands for a parameter of `whole_size` elements.
+  py::list slots(const py::dict& values, py::handle param, std::size_t position,
+                 std::int64_t whole_size) const {
     Call call(schema_.name);
     Tensor weight;
     call.read(param, Use::measure, {"params", position}, weight);
     call.check().floating({"params", position}, weight);
     Hyperparameters group = schema_for(values).defaults();
     read_group(call, group, values, Name::kWhole, OtherKeys::ignored);
+    if (whole_size < least_compressed(call.check(), values)) group = uncompressed(group);
     return describe(detail::slots_for(group.declaration(), weight));
   }
 
@@ -76,7 +98,7 @@ class TorchOptimizer {
                   const std::optional<std::vector<Member>>& members, bool fitted,
                   const py::object& grad_scale, const py::object& grad_norm,
                   const py::object& skip_if) {
-    Call call(schema_.name, {}, &adapter_.workspace);
+    Call call(schema_.name, [&](std::size_t i) { return path_of(groups, i); }, &adapter_.workspace);
     Step step{call, groups, StateFinder(state), fitted};
     call.expect(members ? members->size() : known_.size());
     adapter_.engine.begin();
@@ -95,7 +117,8 @@ class TorchOptimizer {
     if (!grad_scale.is_none()) options.grad_scale = read_scalar(call, grad_scale, {"grad_scale"});
     if (!grad_norm.is_none()) options.grad_norm = read_scalar(call, grad_norm, {"grad_norm"});
     if (!skip_if.is_none()) options.skip_if = read_scalar(call, skip_if, {"found_inf"});
-    if (!is_in_reach(call, options.grad_scale) || !is_in_reach(call, options.skip_if))
+    if (!is_in_reach(call, options.grad_scale) || !is_in_reach(call, options.skip_if) ||
+        !is_in_reach(call, options.grad_norm))
       return py::none();
 
     const py::object reduction = reduction_for(step);
@@ -116,6 +139,7 @@ class TorchOptimizer {
   /// What is kept about each position beside the engine's record.
   struct Known {
     bool fitted = false;
+    bool is_complex = false;
     std::vector<py::handle> keys;  ///< For each slot.
     py::object spec;               ///< Of a DTensor.
     py::object grad_spec;          ///< One that was found to be spread alike.
@@ -127,13 +151,20 @@ class TorchOptimizer {
   /// Parameters, each with its row in the engine's totals.
   using Rows = std::vector<std::pair<std::size_t, PyObject*>>;
 
+  /// The group whose parameters are being selected.
+  struct OpenGroup {
+    std::size_t position = Name::kWhole;
+    std::int64_t least_compressed = 0;
+    std::uint32_t usual = 0, small = 0;  ///< The engine's groups for it.
+  };
+
   struct Step {
     Call& call;
     const py::list& groups;
     StateFinder state;
     bool fitted;
     std::optional<StepOptions> shared = {};
-    std::pair<std::size_t, std::uint32_t> group = {Name::kWhole, 0};  ///< Ours, and the engine's.
+    OpenGroup group = {};
     DType norm_dtype = DType::float32;
     std::size_t rows = 0;
     Rows dtensors = {};
@@ -150,6 +181,8 @@ class TorchOptimizer {
     const py::dict values = groups[g];
     Hyperparameters group = schema_for(values).defaults();
     read_group(call, group, values, detail::group_label(g, groups.size()), OtherKeys::ignored);
+    // A linear OneCycleLR is below zero one step past its end, which torch's optimizers accept.
+    if (values.contains(initial_lr_key_)) group.allow_negative_lr();
     if (!shared) shared = read_shared(call.check(), py::dict(groups[0]));
     if (g == 0) return group;
     const StepOptions own = read_shared(call.check(), values);
@@ -167,12 +200,28 @@ class TorchOptimizer {
     return kind.is_dtensor() ? call.hold(kind.local_tensor.of(tensor)) : call.hold(tensor);
   }
 
+  static py::handle as_real(Call& call, py::handle tensor) {
+    return call.hold(helper("_shards", "as_real")(tensor));
+  }
+
+  /// False if its learning rate is on another GPU.
+  bool open_group(Step& step, std::size_t g) {
+    Hyperparameters values = read(step.call, step.groups, g, step.shared);
+    if (!is_in_reach(step.call, values.lr())) return false;
+    const std::size_t label = detail::group_label(g, step.groups.size());
+    step.group = {g, least_compressed(step.call.check(), step.groups[g]),
+                  adapter_.engine.add_group(values, label)};
+    if (step.group.least_compressed > 0)
+      step.group.small = adapter_.engine.add_group(uncompressed(values), label);
+    return true;
+  }
+
   /// A DTensor's gradient, spread as it is.
   static py::object aligned(Known& known, py::handle param, py::handle spec, py::object grad) {
-    if (!kind_of(grad).is_dtensor()) return shards_module().attr("aligned_grad")(param);
+    if (!kind_of(grad).is_dtensor()) return helper("_shards", "aligned_grad")(param);
     py::object own = kind_of(grad).spec.of(grad);
     if (own.is(spec) || (own.is(known.grad_spec) && spec.is(known.spec))) return grad;
-    py::object result = shards_module().attr("aligned_grad")(param);
+    py::object result = helper("_shards", "aligned_grad")(param);
     known.grad_spec = result.is(grad) ? std::move(own) : py::object();
     return result;
   }
@@ -195,20 +244,27 @@ class TorchOptimizer {
       call.note_write(param, kind);
       step.dtensors.emplace_back(row, param.ptr());
     }
+    py::handle weight = spec ? local(call, param) : param;
+    if (!known.fitted || known.is_complex)
+      known.is_complex = param.attr("is_complex")().cast<bool>();
+    if (known.is_complex) {
+      weight = as_real(call, weight);
+      grad = py::reinterpret_borrow<py::object>(as_real(call, grad.attr("resolve_conj")()));
+    }
     ParameterRecord& record = adapter_.engine.record(position);
-    adapter_.bind(call, record.weight, spec ? local(call, param) : param, Use::write,
-                  {"params", position});
+    adapter_.bind(call, record.weight, weight, Use::write, {"params", position});
     if (record.weight.layout->device != call.device()) return false;
     if (record.weight.layout->dtype == DType::float64) step.norm_dtype = DType::float64;
     adapter_.bind(call, record.grad, local(call, grad), Use::read, {"grads", position});
-    if (step.group.first != group) {
-      Hyperparameters values = read(call, step.groups, group, step.shared);
-      if (!is_in_reach(call, values.lr())) return false;
-      const std::size_t label = detail::group_label(group, step.groups.size());
-      step.group = {group, adapter_.engine.add_group(values, label)};
-    }
+    if (step.group.position != group && !open_group(step, group)) return false;
 
-    const bool new_slots = adapter_.engine.select(call.check(), position, step.group.second);
+    const auto whole_size = [&] {
+      return spec ? param.attr("numel")().cast<std::int64_t>() : record.weight.layout->size();
+    };
+    const bool small =
+        step.group.least_compressed > 0 && whole_size() < step.group.least_compressed;
+    const bool new_slots =
+        adapter_.engine.select(call.check(), position, small ? step.group.small : step.group.usual);
     if (new_slots) {
       known.fitted = false;
       known.keys.clear();
@@ -233,7 +289,8 @@ class TorchOptimizer {
       const detail::StateSlot& slot = (*record.slots)[k];
       const py::handle found = PyDict_GetItemWithError(own.ptr(), known.keys[k].ptr());
       if (!found || !kind_of(found).is_torch) return false;
-      const py::handle tensor = local(step.call, found);
+      const py::handle tensor =
+          known.is_complex ? as_real(step.call, found) : local(step.call, found);
       CachedTensor& cached = record.state[k];
       adapter_.bind(step.call, cached, tensor, Use::measure, {"params", position, slot.spec.name});
       if (cached.layout->dtype != slot.layout.dtype || cached.layout->device != slot.layout.device)
@@ -251,7 +308,7 @@ class TorchOptimizer {
     if (!reduction_ || step.dtensors != reduced_) {
       py::dict rows;
       for (const auto& [row, param] : step.dtensors) rows[py::int_(row)] = py::handle(param);
-      reduction_ = shards_module().attr("reduction_of_rows")(rows);
+      reduction_ = helper("_shards", "reduction_of_rows")(rows);
       reduced_ = step.dtensors;
     }
     return reduction_;
@@ -259,7 +316,8 @@ class TorchOptimizer {
 
   const Schema& schema_;
   py::object rule_of_;
-  py::handle params_key_ = interned("params"), grad_key_ = interned("grad");
+  py::handle params_key_ = interned("params"), grad_key_ = interned("grad"),
+             initial_lr_key_ = interned("initial_lr");
   EngineAdapter adapter_;
   std::vector<Known> known_;
   py::object reduction_;

@@ -2,8 +2,9 @@
 
 from . import _optimizers
 from ._clipping import adaptive_clip_grad_, clip_grad_norm_, clip_grad_value_
-from ._group_norm import GroupNorm, group_norm, replace_group_norm
+from ._group_norm import GroupNorm, group_norm
 from ._optimizers import *  # noqa: F403
+from ._replacing import replace_group_norm, restore_group_norm
 
 __all__ = [
     "GroupNorm",
@@ -12,6 +13,7 @@ __all__ = [
     "clip_grad_value_",
     "group_norm",
     "replace_group_norm",
+    "restore_group_norm",
 ]
 __all__ += _optimizers.__all__
 

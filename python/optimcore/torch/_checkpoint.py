@@ -12,6 +12,7 @@ from .. import _core
 from .._options import DEFAULTS, SHARED
 from .._saved_state import Source, Tolerance, read_count
 from .._types import Array
+from ._shards import is_dtensor, local, wrap
 from ._state import State, StateSpec
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ _STORAGE_KEYS = re.compile(r"master(_remainder)?|ema|scales\d|block_axes")
 class _Checked(NamedTuple):
     """One parameter's part of a checkpoint."""
 
+    param: Array
     spec: StateSpec
     sources: dict[str, Source]
     others: State
@@ -35,6 +37,8 @@ class _Checked(NamedTuple):
 def load(optimizer: "Optimizer", saved: dict[str, Any], convert: bool) -> None:
     """Checks everything, and then replaces one parameter's state at a time."""
     where = f"{optimizer._rule}.load_state_dict"
+    _check_sizes(where, optimizer.param_groups, saved)
+    saved = optimizer._translated(saved)
     groups = _read_groups(where, optimizer, saved, convert)
     optimizer._check(groups)
     checked = _read_states(where, optimizer, groups, saved, convert)
@@ -43,34 +47,37 @@ def load(optimizer: "Optimizer", saved: dict[str, Any], convert: bool) -> None:
     optimizer._half_loaded = True
     _adopt_groups(optimizer.param_groups, groups)
     optimizer.defaults.update({name: groups[0][name] for name in SHARED})
-    old = {spec.param: optimizer.state.get(spec.param, {}) for spec, _, _ in checked}
+    old = {param: optimizer.state.get(param, {}) for param, *_ in checked}
     optimizer.state.clear()
-    for spec, sources, others in checked:
-        live = old.pop(spec.param)
+    for param, spec, sources, others in checked:
+        live = old.pop(param)
         if not optimizer._captured:
             live = {}  # That frees its memory before more is taken. A graph needs it to stay.
-        optimizer.state[spec.param] = spec.filled(sources, live, optimizer._captured) | others
+        optimizer.state[param] = spec.filled(sources, live, optimizer._captured) | others
     for engine in (optimizer._engine, *optimizer._device_engines.values()):
         engine.mark_unfitted()
     optimizer._half_loaded = False
+
+
+def _check_sizes(where: str, own: Groups, saved: dict[str, Any]) -> None:
+    if not {"state", "param_groups"} <= saved.keys():
+        raise ValueError(f"{where}: the checkpoint must have 'state' and 'param_groups'")
+    sizes = [[len(group["params"]) for group in groups] for groups in (own, saved["param_groups"])]
+    if sizes[0] != sizes[1]:
+        raise ValueError(f"{where}: the groups must have {sizes[0]} parameters, got {sizes[1]}")
 
 
 def _read_groups(
     where: str, optimizer: "Optimizer", saved: dict[str, Any], convert: bool
 ) -> Groups:
     """The optimizer's groups with the checkpoint's values."""
-    if not {"state", "param_groups"} <= saved.keys():
-        raise ValueError(f"{where}: the checkpoint must have 'state' and 'param_groups'")
     both = optimizer.param_groups, saved["param_groups"]
-    sizes = [[len(group["params"]) for group in groups] for groups in both]
-    if sizes[0] != sizes[1]:
-        raise ValueError(f"{where}: the groups must have {sizes[0]} parameters, got {sizes[1]}")
     for name in _core.schemas[optimizer._rule].defaults():
         if name not in DEFAULTS and any(name not in group for group in both[1]):
             raise ValueError(f"{where}: this is another optimizer's checkpoint: it lacks {name}")
-    kept = ["params", *_OWN_OPTIONS * convert]
+    kept = ["params", *[*_OWN_OPTIONS, "min_8bit_size"] * convert]
     return [
-        own | other | optimizer._constants | {name: own[name] for name in kept}
+        own | other | optimizer._constants | {k: own[k] for k in kept if k in own}
         for own, other in zip(*both, strict=True)
     ]
 
@@ -110,7 +117,7 @@ def _read_states(
             for key, value in others.items()
             if not (convert and (_STORAGE_KEYS.fullmatch(str(key)) or str(key).endswith("_int8")))
         }
-        checked.append(_Checked(spec, sources, copies))
+        checked.append(_Checked(member.param, spec, sources, copies))
     return checked
 
 
@@ -168,9 +175,20 @@ def _adopt_groups(live: Groups, loaded: Groups) -> None:
         group.update(values, lr=lr)
 
 
+def _gatherable(param: Array, state: State) -> State:
+    """In the form that torch's distributed checkpoints need to make a full state dict."""
+    state = dict(state)
+    for key, value in state.items():
+        if is_dtensor(value) and value.dtype == torch.int16:  # No collective takes int16.
+            state[key] = wrap(local(value).int(), value)
+    if "block_axes" in state:
+        state["block_axes"] = state["block_axes"].to(local(param).device)
+    return state
+
+
 def for_saving(optimizer: "Optimizer") -> dict[Any, State]:
     """The state, with counts as torch's optimizers keep them: as floats on the CPU."""
-    saved = {param: dict(state) for param, state in optimizer.state.items()}
+    saved = {param: _gatherable(param, state) for param, state in optimizer.state.items()}
     counted: dict[Any, list[Array]] = {}
     for param, state in saved.items():
         step: Any = state.get("step")
@@ -184,7 +202,8 @@ def for_saving(optimizer: "Optimizer") -> dict[Any, State]:
             saved[param]["step"] = torch.tensor(count, dtype=dtype, device="cpu")
             if count == 0:
                 unstarted.add(param)
-    for member in optimizer._members() if unstarted else ():
+    # Before any step, a distributed checkpoint may take these keys for all that it is to load.
+    for member in optimizer._members() if unstarted and optimizer.last_step is not None else ():
         if member.param in unstarted:
             for slot in optimizer._spec(member, optimizer.param_groups).slots:
                 if slot.from_first_gradient:  # Its absence tells torch to start it afresh.

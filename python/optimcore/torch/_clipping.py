@@ -1,19 +1,27 @@
 """Clipping the gradients of parameters in place."""
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
 
 import torch
 
 from .. import _core
 from .._types import Array, Number
-from . import _shards
+from . import _ranks, _shards
 
 Parameters = Array | Iterable[Array]
 
 
-def _with_grads(parameters: Parameters) -> tuple[list[Array], list[Array], bool]:
+def _listed(parameters: Parameters) -> list[Array]:
+    listed = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    if not listed and isinstance(parameters, Iterator):
+        message = "`parameters` is an empty generator, so no gradient is clipped. Was it used up?"
+        warnings.warn(message, stacklevel=4)
+    return listed
+
+
+def _with_grads(listed: list[Array]) -> tuple[list[Array], list[Array], bool]:
     """Those with a gradient, each once; their gradients; and whether all are plain and together."""
-    listed = [parameters] if isinstance(parameters, torch.Tensor) else parameters
     params = [p for p in {id(p): p for p in listed}.values() if p.grad is not None]
     grads = [p.grad for p in params]
     plain = set(map(type, grads)) <= {torch.Tensor}
@@ -37,22 +45,38 @@ def clip_grad_norm_(
     norm_type: Number = 2.0,
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
+    *,
+    shard_group: _ranks.ShardGroup = None,
 ) -> Array:
     """`torch.nn.utils.clip_grad_norm_`, with the values of `optimcore.clip_by_global_norm_`.
+
+    Args:
+        shard_group: A process group, or "world", whose ranks hold disjoint parts of the model.
+            FSDP's is found without it.
 
     Returns:
         The norm before, over all devices and shards, as a plain 0-d tensor.
     """
-    _, grads, together = _with_grads(parameters)
+    where = "clip_grad_norm_"
+    _ranks.check_group(where, shard_group)
+    listed = _listed(parameters)
+    group = shard_group or _ranks.only_group(where, _ranks.fsdp_groups(listed))
+    _, grads, together = _with_grads(listed)
     order = float(norm_type) if isinstance(norm_type, str) else norm_type
-    if not grads:
+    if order == 2 and any(map(torch.Tensor.is_complex, grads)):
+        grads = list(map(_shards.as_real, grads))
+    if not grads and group is None:
         return torch.as_tensor(_core.clip_by_global_norm([], max_norm, order, True, None))
-    if error_if_nonfinite and not _shards.total_norm(grads, order).isfinite():
-        raise RuntimeError(f"clip_grad_norm_: the gradients' norm of order {order} is non-finite")
-    if together or len(_shards.by_device(grads)) == 1:
+    in_one_call = group is None and (together or len(_shards.by_device(grads)) == 1)
+    if error_if_nonfinite or not in_one_call:
+        norm = _shards.total_norm(grads, order) if grads else torch.zeros(())
+        if group is not None:
+            norm = _core.global_norm(_ranks.gather([norm], group), order, None).to(norm)
+        if error_if_nonfinite and not norm.isfinite():
+            raise RuntimeError(f"{where}: the gradients' norm of order {order} is non-finite")
+    if in_one_call:
         hook = None if together else _shards.reduction_of(grads)
         return _core.clip_by_global_norm(grads, max_norm, order, True, hook)
-    norm = _shards.total_norm(grads, order)
     wide = norm.double()
     clipped = _core.clip_by_global_norm(wide, max_norm, order, False, None)
     factor = torch.where(wide.isfinite() & (wide > 0), clipped / wide, 1.0)
@@ -66,7 +90,7 @@ def clip_grad_value_(
     parameters: Parameters, clip_value: Number, foreach: bool | None = None
 ) -> None:
     """`torch.nn.utils.clip_grad_value_`."""
-    _, grads, together = _with_grads(parameters)
+    _, grads, together = _with_grads(_listed(parameters))
     for some in _each_device(grads, together):
         _core.clip(some, clip_value, True)
 
@@ -79,7 +103,7 @@ def adaptive_clip_grad_(
 
     A DTensor whose units are split among ranks is gathered for this.
     """
-    params, grads, together = _with_grads(parameters)
+    params, grads, together = _with_grads(_listed(parameters))
     split = {} if together else {i: grad for i, grad in enumerate(grads) if _splits_units(grad)}
     for i, grad in split.items():
         params[i], grads[i] = params[i].detach().full_tensor(), grad.full_tensor()

@@ -1,12 +1,16 @@
 """Group norm under autograd and torch.compile."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
+from torch.autograd import forward_ad
+from torch.nn import functional
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .. import _core
 from .._group_norm import Activation
 from .._types import Array
+from ._shards import is_dtensor
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, type(None))
 
@@ -48,7 +52,27 @@ def _composed(
         y = y * weight.reshape(along_channels)
     if bias is not None:
         y = y + bias.reshape(along_channels)
-    return (torch.nn.functional.silu(y) if activation else y).to(x.dtype)
+    return (functional.silu(y) if activation else y).to(x.dtype)
+
+
+def _is_transformed() -> bool:
+    """Whether something is recording or rewriting torch's operations, and so would miss ours."""
+    return bool(
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or is_in_torch_dispatch_mode()
+    )
+
+
+def _stock(
+    x: Array, groups: int, weight: Array, bias: Array, eps: float, activation: Activation
+) -> Array:
+    """By torch's own group norm, which exporters and tensor wrappers recognise."""
+    dtypes = {t.dtype for t in (x, weight, bias) if torch.is_tensor(t)}
+    if len(dtypes) > 1 and not isinstance(x, torch.fx.Proxy):  # It would refuse these.
+        return _composed(x, groups, weight, bias, eps, activation)
+    y = functional.group_norm(x, groups, weight, bias, eps)
+    return functional.silu(y) if activation else y
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
@@ -57,13 +81,15 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> Non
 
 
 def _gradients(ctx: Any, dy: Array, backward: Any) -> tuple[Array | None, ...]:
+    """torch does the work if there is no `backward`, or if this is to be differentiated in turn."""
     x, weight, bias, mean, rstd = ctx.saved_tensors
     wants_dx, _, wants_weight, wants_bias, _, _ = ctx.needs_input_grad
-    if torch.is_grad_enabled():  # This pass is to be differentiated in turn.
+    if (again := torch.is_grad_enabled()) or backward is None:
         wanted = wants_dx, wants_weight, wants_bias
-        y = _composed(x, ctx.groups, weight, bias, ctx.eps, ctx.activation)
+        with torch.enable_grad():
+            y = _composed(x, ctx.groups, weight, bias, ctx.eps, ctx.activation)
         inputs = [t for t, wants in zip((x, weight, bias), wanted, strict=True) if wants]
-        some = iter(torch.autograd.grad(y, inputs, dy, create_graph=True))
+        some = iter(torch.autograd.grad(y, inputs, dy, create_graph=again))
         dx, dweight, dbias = (next(some) if wants else None for wants in wanted)
     else:
         dx, dweight, dbias = backward(
@@ -90,14 +116,16 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Array) -> tuple[Array | None, ...]:
-        return _gradients(ctx, dy, _backward)
+        # A vectorised Jacobian brings a batch of gradients, which has no memory of its own.
+        is_plain = type(dy) is torch.Tensor and torch._C._has_storage(dy) and not _is_transformed()
+        return _gradients(ctx, dy, _backward if is_plain else None)
 
 
 def _like(result: Array, x: Array) -> Array:
     """Compiled code relies on the strides that `empty_like` gives."""
     strides = torch.empty_like(x, device="meta").stride()
     same = all(a == b or n <= 1 for a, b, n in zip(result.stride(), strides, x.shape, strict=True))
-    return result.as_strided(x.shape, strides) if same else torch.empty_like(x).copy_(result)
+    return result.as_strided_(x.shape, strides) if same else torch.empty_like(x).copy_(result)
 
 
 def _forward_op_body(*inputs: Any) -> Any:
@@ -158,29 +186,44 @@ def group_norm(
     """`torch.nn.functional.group_norm`, with an optional "silu" in the same pass.
 
     The result has the input's layout and dtype, also under autocast. Statistics are taken in at
-    least float32. Under `torch.func` transforms, and in a backward pass that is differentiated
-    again, torch's own operations do the work.
+    least float32. Under tracers, exporters and transforms other than `torch.compile`, and in a
+    backward pass that is differentiated again, torch's own operations do the work.
     """
     if activation not in (None, "silu"):
         raise ValueError(f"group_norm: activation must be None or 'silu', got {activation!r}")
-    # Autocast can bring float32 input to 16-bit parameters.
-    if weight is not None and weight.dtype != input.dtype and weight.dtype.itemsize == 2:
+    if torch.compiler.is_compiling():
+        if torch._C._are_functorch_transforms_active():
+            return _composed(input, num_groups, weight, bias, eps, activation)
+        if torch.compiler.is_exporting():
+            return _stock(input, num_groups, weight, bias, eps, activation)
+        return _forward_op(input, num_groups, *_widened(input, weight, bias), eps, activation)[0]
+    is_plain = type(input) in _PLAIN and type(weight) in _PLAIN and type(bias) in _PLAIN
+    if not is_plain or torch.jit.is_tracing() or _is_transformed() or input.is_meta:
+        is_opaque = torch._C._are_functorch_transforms_active() or is_dtensor(input)
+        return (_composed if is_opaque else _stock)(
+            input, num_groups, weight, bias, eps, activation
+        )
+    weight, bias = _widened(input, weight, bias)
+    if not torch.is_grad_enabled():
+        return _core.group_norm(input, num_groups, weight, bias, eps, activation, 1, None, False)
+    return _Eager.apply(input, num_groups, weight, bias, eps, activation)
+
+
+def _widened(
+    x: Array, weight: Array | None, bias: Array | None
+) -> tuple[Array | None, Array | None]:
+    """Autocast can bring float32 input to 16-bit parameters."""
+    if weight is not None and weight.dtype != x.dtype and weight.dtype.itemsize == 2:
         weight = weight.float()
-    if bias is not None and bias.dtype != input.dtype and bias.dtype.itemsize == 2:
+    if bias is not None and bias.dtype != x.dtype and bias.dtype.itemsize == 2:
         bias = bias.float()
-    inputs = (input, num_groups, weight, bias, eps, activation)
-    if torch._C._are_functorch_transforms_active():
-        return _composed(*inputs)
-    if torch.compiler.is_compiling() or input.is_meta or torch.jit.is_tracing():
-        return _forward_op(*inputs)[0]
-    if type(input) in _PLAIN and type(weight) in _PLAIN and type(bias) in _PLAIN:
-        return _Eager.apply(*inputs)
-    return _composed(*inputs)
+    return weight, bias
 
 
 class GroupNorm(torch.nn.GroupNorm):
     """`torch.nn.GroupNorm`, with `activation="silu"` to apply that in the same pass."""
 
+    __constants__: ClassVar = [*torch.nn.GroupNorm.__constants__, "activation"]
     activation: Activation = None
 
     def __init__(self, *args: Any, activation: Activation = None, **options: Any) -> None:
@@ -189,21 +232,13 @@ class GroupNorm(torch.nn.GroupNorm):
         super().__init__(*args, **options)
         self.activation = activation
 
-    def forward(self, input: Array) -> Array:
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if torch.jit.is_scripting():
+            y = functional.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+            return y if self.activation is None else functional.silu(y)
         return group_norm(
             input, self.num_groups, self.weight, self.bias, self.eps, activation=self.activation
         )
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, activation={self.activation}"
-
-
-def replace_group_norm(model: Any) -> Any:
-    """Turn every `torch.nn.GroupNorm` in `model` into ours, in place, and return the model.
-
-    Parameters, hooks and checkpoints stay as they are. Subclasses are left alone.
-    """
-    for module in model.modules():
-        if type(module) is torch.nn.GroupNorm:
-            module.__class__ = GroupNorm
-    return model

@@ -6,7 +6,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, cast
 
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
@@ -14,34 +14,30 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from .. import _core
 from .._interrupts import deferred_interrupts
 from .._optimizer import StepInfo
-from .._options import DEFAULTS, SHARED, Options, gather, spell_out
+from .._options import DEFAULTS, SHARED, Options, gather, spell_out, warn_of_zero_limit
 from .._slots import as_slots
-from .._types import Array
-from . import _checkpoint, _shards
+from .._types import Array, Number
+from . import _checkpoint, _general_step, _ranks, _scaler, _shards, _sparse
+from ._general_step import Numbers
+from ._groups import Member, members_of, path_of, tidy
 from ._state import State, StateSpec
 
 
 class TorchOptions(Options, total=False):
+    shard_group: _ranks.ShardGroup
     foreach: bool | None
     fused: bool | None
     capturable: bool
     differentiable: bool
 
 
-_DEFAULTS = DEFAULTS | {
+KEYWORDS = DEFAULTS | {
+    "shard_group": None,
     "foreach": None,
     "fused": None,
     "capturable": False,
     "differentiable": False,
 }
-
-
-class Member(NamedTuple):
-    """A parameter, with its own position among all and its group's."""
-
-    position: int
-    group: int
-    param: Array
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -50,33 +46,44 @@ class Optimizer(torch.optim.Optimizer):
     _rule_of: ClassVar[Any] = None
     #: What torch has in every group of this optimizer.
     _constants: ClassVar[dict[str, Any]] = {}
+    #: The keywords that all optimizers take, with this one's defaults.
+    _keywords: ClassVar[dict[str, Any]] = KEYWORDS
+    _takes_sparse: ClassVar[bool] = False
     state: dict[Any, Any]
     param_groups: list[dict[str, Any]]
-    # GradScaler then hands over `grad_scale` and `found_inf`, and does not wait for the GPU.
-    _step_supports_amp_scaling = True
 
     def __init_subclass__(cls) -> None:
-        spell_out(cls, _DEFAULTS)
+        spell_out(cls, cls._keywords)
         if "step" in vars(cls) and "_step_supports_amp_scaling" not in vars(cls):
             cls._step_supports_amp_scaling = False  # Its own code may expect unscaled gradients.
 
     def _start(self, arguments: Mapping[str, Any]) -> None:
         """Sets the optimizer up from the arguments of its constructor."""
-        defaults = gather(self._rule, arguments, _DEFAULTS) | self._constants
+        defaults = gather(self._rule, arguments, self._keywords) | self._constants
+        shard_group = defaults.pop("shard_group")
+        _ranks.check_group(self._rule, shard_group)
+        warn_of_zero_limit(self._rule, defaults["max_grad_norm"])
         self._make_private(chosen=arguments["options"])
+        self._shard_group = shard_group or _ranks.group_of_enclosing_zero()
         torch.optim.Optimizer.__init__(self, defaults.pop("params"), defaults)
 
     def _make_private(self, chosen: Iterable[str]) -> None:
         self._lock = threading.RLock()
-        self._engine = _core.TorchOptimizer(self._rule, type(self)._rule_of)
+        self._engine = self._new_engine()
         # For parameters that span devices, as one engine serves one device.
         self._device_engines: dict[Any, _core.TorchOptimizer] = {}
         # The options that the user has set, which no checkpoint should replace unnoticed.
         self._chosen = set(chosen)
         self._param_ids = {id(p) for g in vars(self).get("param_groups", ()) for p in g["params"]}
+        self._shard_group = None
+        # Found at the first step, as a model may be wrapped after its optimizer is made.
+        self._fsdp_groups: set[Any] | None = None
         self._swapped = self._captured = self._half_loaded = False
         #: The last step's `grad_norm` and `skipped`.
         self.last_step: StepInfo | None = None
+
+    def _new_engine(self) -> _core.TorchOptimizer:
+        return _core.TorchOptimizer(self._rule, type(self)._rule_of)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -89,12 +96,19 @@ class Optimizer(torch.optim.Optimizer):
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in SHARED or not self.__dict__.get("param_groups"):
-            return object.__setattr__(self, name, value)
-        self._check([group | {name: value} for group in self.param_groups])
-        for values in (self.defaults, *self.param_groups):
-            values[name] = value
-        self._chosen.add(name)
+        groups = self.__dict__.get("param_groups")
+        if groups and name in SHARED:
+            self._check([group | {name: value} for group in groups])
+            warn_of_zero_limit(self._rule, value if name == "max_grad_norm" else None)
+            for values in (self.defaults, *groups):
+                values[name] = value
+            self._chosen.add(name)
+            return
+        # A subclass may have its own use for such a name.
+        if groups and name in self.defaults and type(self).__module__ == __package__:
+            message = f"{self._rule}: setting .{name} has no effect. Set it in each of param_groups"
+            warnings.warn(message, stacklevel=2)
+        object.__setattr__(self, name, value)
 
     def _check(self, groups: list[dict[str, Any]]) -> None:
         if any(group["differentiable"] for group in groups):
@@ -102,13 +116,17 @@ class Optimizer(torch.optim.Optimizer):
         self._engine.check(groups)
 
     def _members(self) -> list[Member]:
-        pairs = ((g, p) for g, group in enumerate(self.param_groups) for p in group["params"])
-        return [Member(i, g, param) for i, (g, param) in enumerate(pairs)]
+        return members_of(self.param_groups)
 
     def _spec(self, member: Member, groups: list[dict[str, Any]], caller: str = "") -> StateSpec:
         position, group, param = member
-        slots = as_slots(self._engine.slots(groups[group], _shards.local(param), position))
-        return StateSpec(param, slots, f"{self._rule}{caller}: params[{position}]")
+        real = _shards.as_real(param)
+        slots = self._engine.slots(groups[group], _shards.local(real), position, real.numel())
+
+        # Finding a name takes time for each group, which only named parameters are worth.
+        path = path_of(groups, position) if "param_names" in groups[group] else f"[{position}]"
+        where = f"{self._rule}{caller}: params{path}"
+        return StateSpec(real, as_slots(slots), where, param.is_complex())
 
     def _completed(self, group: dict[str, Any], earlier: list[dict[str, Any]]) -> dict[str, Any]:
         """Has torch check a new group against the `earlier` ones, and fill in its defaults."""
@@ -131,25 +149,13 @@ class Optimizer(torch.optim.Optimizer):
             )
             if not self._param_ids.isdisjoint(map(id, group["params"])):
                 self._completed(group, self.param_groups)
-            self._check_new(group)
+            tidy(self._rule, group, self.defaults)
+            # With the first, which is enough to compare what all groups share.
+            self._check([*self.param_groups[:1], group])
             self.param_groups.append(group)
             self._param_ids.update(map(id, group["params"]))
             self._chosen.update(given)
-
-    def _check_new(self, group: dict[str, Any]) -> None:
-        if torch.is_tensor(group["lr"]) and group["lr"].ndim > 0 and group["lr"].numel() == 1:
-            group["lr"] = group["lr"].view(())
-        # With the first, which is enough to compare what all groups share.
-        self._check([*self.param_groups[:1], group])
-        for param in group["params"]:
-            if param.is_complex():
-                raise TypeError(f"{self._rule}: complex parameters are not supported")
-        firsts = sorted({id(p): i for i, p in reversed(list(enumerate(group["params"])))}.values())
-        if len(firsts) < len(group["params"]):
-            message = f"{self._rule}: duplicate parameters are stepped and counted once"
-            warnings.warn(message, stacklevel=3)
-            for key in group.keys() & {"params", "param_names"}:
-                group[key] = [group[key][i] for i in firsts]
+            self._fsdp_groups = None
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -170,84 +176,75 @@ class Optimizer(torch.optim.Optimizer):
 
         return step
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update every parameter that has a gradient, and return what `closure` returns."""
+    def step(
+        self, closure: Callable[[], Any] | None = None, *, grad_norm: Number | None = None
+    ) -> Any:
+        """Update every parameter that has a gradient, and return what `closure` returns.
+
+        Args:
+            closure: Computes the loss and the gradients first.
+            grad_norm: The unscaled norm to clip and skip by, in place of that of our own
+                gradients. With it, several optimizers can share one clip.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._step()
+        self._step(None, grad_norm)
         return loss
 
+    _step_supports_amp_scaling: Any = _scaler.SupportsAmpScaling(step)
+
     @torch.compiler.disable
-    def _step(self, members: Sequence[Member] | None = None) -> None:
+    def _step(self, members: Sequence[Member] | None = None, norm: Number | None = None) -> None:
         """Steps all parameters, or only the `members`, at a cost that grows with those alone."""
         own = self.__dict__
-        scale, found = own.get("grad_scale"), own.get("found_inf")
-        if found is not None and torch.is_tensor(found):
-            found = _shards.local(found).reshape(())
+        scale, found = _scaler.handed_over(own)
+        if norm is not None and _shards.is_dtensor(norm):
+            norm = cast(Any, norm).full_tensor()
         with self._lock:
             if self._swapped:
                 raise RuntimeError(f"{self._rule}: cannot step inside swap_ema()")
             self._require_whole_state()
             if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-                self._captured = True
-            answer = self._engine.step(
-                self.param_groups, self.state, members, False, scale, None, found
-            )
+                own["_captured"] = True
+            if self._shard_group or self._fsdp_groups is None or self._fsdp_groups:
+                scale, norm, found = self._across_ranks(members, Numbers(scale, norm, found))
+            try:
+                answer = self._engine.step(
+                    self.param_groups, self.state, members, False, scale, norm, found
+                )
+            except TypeError:
+                grads = (member.param.grad for member in members or self._members())
+                if not any(grad is not None and _sparse.is_sparse(grad) for grad in grads):
+                    raise
+                answer = None
             if answer is None:
-                self._fit_and_step(members or self._members(), scale, found)
+                numbers = Numbers(scale, norm, found)
+                _general_step.fit_and_step(self, members or self._members(), numbers)
             else:
                 own["last_step"] = StepInfo(*answer)
+
+    def _across_ranks(self, members: Sequence[Member] | None, given: Numbers) -> Numbers:
+        """Adds the part of any ranks that hold other parameters, or other flat shards of these."""
+        if self._fsdp_groups is None:
+            self._fsdp_groups = _ranks.fsdp_groups([member.param for member in self._members()])
+        if self._fsdp_groups and _core.schemas[self._rule].needs_whole_tensors:
+            raise ValueError(
+                f"{self._rule} needs whole tensors, but FSDP has cut these into flat shards: use "
+                "FSDP2's fully_shard"
+            )
+        needs_norm = _general_step.measures(self) and given.grad_norm is None
+        group = self._shard_group
+        if group is None and needs_norm:
+            group = _ranks.only_group(self._rule, self._fsdp_groups)
+        if group is None or (not needs_norm and given.skip_if is None):
+            return given
+        return _general_step.across_ranks(self, members or self._members(), given, group)
 
     def _require_whole_state(self) -> None:
         if self._half_loaded:
             raise RuntimeError(f"{self._rule}: load_state_dict failed midway, so load again")
-
-    def _fit_and_step(self, members: Sequence[Member], scale: Any, found: Any) -> None:
-        """For a step that may need new state, or whose tensors span devices."""
-        stepped = [member for member in members if member.param.grad is not None]
-        devices = defaultdict(list)
-        for member in stepped:
-            devices[_shards.local(member.param).device].append(member)
-        with self._fitted_state(stepped):
-            if len(devices) > 1:
-                answer = self._step_devices(devices, scale, found)
-            elif devices:
-                answer = self._step_device(self._engine, *devices, members, scale, None, found)
-            else:
-                answer = torch.zeros(()) if self._measures() else None, torch.tensor(False)
-            self.last_step = StepInfo(*answer)
-
-    def _measures(self) -> bool:
-        return bool(self.max_grad_norm is not None or self.skip_nonfinite)
-
-    def _step_device(
-        self, engine: _core.TorchOptimizer, device: Any, members: Sequence[Member], *numbers: Any
-    ) -> Any:
-        """The `numbers` are the gradients' scale, their norm, and whether to skip."""
-        groups = [group | {"lr": _to(group["lr"], device)} for group in self.param_groups]
-        return engine.step(groups, self.state, members, True, *(_to(x, device) for x in numbers))
-
-    def _step_devices(self, devices: dict[Any, list[Member]], scale: Any, found: Any) -> Any:
-        params = [member.param for members in devices.values() for member in members]
-        norm = None
-        if self._measures():
-            norm = _shards.total_norm(list(map(_shards.aligned_grad, params)))
-            norm = norm if scale is None else norm / scale.to(norm.device)
-        if reduction := _shards.reduction_of(params):
-            found = reduction.any(found)
-
-        def run(device: Any, skip: Any) -> Any:
-            if device not in self._device_engines:
-                self._device_engines[device] = _core.TorchOptimizer(self._rule, type(self)._rule_of)
-            engine = self._device_engines[device]
-            return self._step_device(engine, device, devices[device], scale, norm, skip)
-
-        for device in list(devices)[1:]:
-            run(device, 1.0)  # A step that is skipped checks all, and changes nothing.
-        answers = [run(device, found) for device in devices]
-        return answers[0]
 
     @contextmanager
     def _fitted_state(self, members: Iterable[Member]) -> Iterator[None]:
@@ -275,7 +272,7 @@ class Optimizer(torch.optim.Optimizer):
             member
             for member in members
             if self.param_groups[member.group]["ema_decay"] is not None
-            and member.param.is_floating_point()
+            and (member.param.is_floating_point() or member.param.is_complex())
         ]
         if not averaged:
             return None
@@ -341,6 +338,6 @@ class Optimizer(torch.optim.Optimizer):
         for hook in self._optimizer_load_state_dict_post_hooks.values():
             hook(self)
 
-
-def _to(value: Any, device: Any) -> Any:
-    return value.to(device) if torch.is_tensor(value) and value.is_cuda else value
+    def _translated(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """A checkpoint in torch's own terms, for an optimizer that reads another library's."""
+        return saved

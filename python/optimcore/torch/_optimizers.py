@@ -1,11 +1,25 @@
 """The optimizers. Their formulas and options are those of the classes in `optimcore`."""
 
+import operator
 from typing import Any, ClassVar, Literal, Unpack
 
 from .._types import Number
-from ._optimizer import Optimizer, TorchOptions
+from . import _bitsandbytes
+from ._optimizer import KEYWORDS, Optimizer, TorchOptions
 
-__all__ = ["LAMB", "LARS", "SGD", "Adagrad", "Adam", "AdamW", "Lion", "NAdam", "RAdam", "RMSprop"]
+__all__ = [
+    "LAMB",
+    "LARS",
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "AdamW8bit",
+    "Lion",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+]
 
 Pair = tuple[Number, Number]
 Adapt = Literal["always", "decayed", "never"]
@@ -54,6 +68,46 @@ class AdamW(Optimizer):
         self._start(locals())
 
 
+class AdamW8bit(AdamW):
+    """`bitsandbytes.optim.AdamW8bit`: `AdamW` with int8 state and stochastic rounding.
+
+    Tensors with fewer than `min_8bit_size` elements keep float32 moments. `optim_bits`, `args`,
+    `is_paged`, `percentile_clipping` and `block_wise` must keep their defaults. It loads
+    bitsandbytes' checkpoints, and those of any AdamW.
+    """
+
+    _keywords: ClassVar = KEYWORDS | {"state_dtype": "int8", "weight_update": "stochastic"}
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Number = 1e-3,
+        betas: Pair = (0.9, 0.999),
+        eps: Number = 1e-8,
+        weight_decay: Number = 0.01,
+        amsgrad: bool = False,
+        optim_bits: int = 32,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        is_paged: bool = False,
+        *,
+        percentile_clipping: int = 100,
+        block_wise: bool = True,
+        **options: Unpack[TorchOptions],
+    ) -> None:
+        arguments = dict(locals())
+        for name, (default, advice) in _bitsandbytes.FIXED_ARGUMENTS.items():
+            if (value := arguments.pop(name)) != default:
+                raise ValueError(f"AdamW8bit: {name} must be {default}, got {value!r}: {advice}")
+        self._start(arguments)
+
+    def _translated(self, saved: dict[str, Any]) -> dict[str, Any]:
+        saved = _bitsandbytes.translated(saved)
+        # Groups that name their `state_dtype` have their moments re-encoded to it.
+        own = ({"state_dtype": group["state_dtype"]} for group in self.param_groups)
+        return saved | {"param_groups": list(map(operator.or_, own, saved["param_groups"]))}
+
+
 class NAdam(Optimizer):
     """`torch.optim.NAdam`, with the options of `optimcore.NAdam`."""
 
@@ -95,6 +149,7 @@ class SGD(Optimizer):
     """`torch.optim.SGD`, with the options of `optimcore.SGD`."""
 
     _rule = "SGD"
+    _takes_sparse = True
 
     def __init__(
         self,
@@ -190,6 +245,7 @@ class Adagrad(Optimizer):
     """`torch.optim.Adagrad`, with the options of `optimcore.Adagrad`."""
 
     _rule = "Adagrad"
+    _takes_sparse = True
 
     def __init__(
         self,

@@ -19,6 +19,15 @@ def local(tensor: Array) -> Array:
     return tensor._local_tensor if is_dtensor(tensor) else tensor
 
 
+def as_real(tensor: Array, for_reading: bool = False) -> Array:
+    """A complex tensor as a view with a last axis of two. Any other value stays as it is."""
+    if not (torch.is_tensor(tensor) and tensor.is_complex()):
+        return tensor
+    if is_dtensor(tensor):
+        raise TypeError("complex DTensors are not supported: keep a last axis of two reals instead")
+    return torch.view_as_real(tensor.detach().resolve_conj() if for_reading else tensor.detach())
+
+
 def sharded_axes(tensor: Array) -> tuple[int, ...]:
     """The axes of its mesh along which the ranks hold different parts."""
     if not is_dtensor(tensor):

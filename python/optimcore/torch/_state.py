@@ -1,7 +1,7 @@
 """One parameter's state: making it, keeping it fit for its parameter, and filling it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +11,20 @@ from .. import _core
 from .._saved_state import Blocks, Source, Tolerance, blocks_of, find_sources, read_count
 from .._slots import Slot, dense_strides
 from .._types import Array
-from ._shards import copy_into, is_dtensor, local, sharded_axes, wrap
+from ._shards import as_real, copy_into, is_dtensor, local, sharded_axes, wrap
 
 State = dict[str, Any]
 _WEIGHT_SHAPED = ("master", "moment", "average")
 _ANYTHING = Tolerance(may_lack=lambda _: True, casts=True, recodes=True, reblocks=True)
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """A saved tensor that is made only when its turn comes, on the device it is given."""
+
+    shape: tuple[int, ...]
+    make: Callable[[Any], Array]
+    dtype: Any = torch.float32
 
 
 @dataclass(frozen=True)
@@ -26,16 +35,19 @@ class StateSpec:
     slots: list[Slot]
     #: How messages name the parameter.
     where: str
+    #: `param` is then a real view. The state is complex, as torch's, where its dtype allows.
+    is_complex: bool
 
     def fitted(self, state: State) -> State:
         """`state` itself if it suits the parameter. Otherwise a new dict, with what it can use."""
         # A remainder that steps do not follow would be wrong if it came back into use. float16's
         # master is a whole value, which a step checks against its weight.
         stale = (state.keys() & {"master_remainder"}) - {slot.key for slot in self.slots}
-        if not stale and self._is_complete(state):
+        real = self._as_real(state)
+        if not stale and self._is_complete(real):
             return state
         others = {key: value for key, value in self.others(state).items() if key not in stale}
-        return self.filled(self.sources(state, _ANYTHING), state) | others
+        return self.filled(self.sources(real, _ANYTHING), real) | others
 
     def sources(self, state: Mapping[str, Any], tolerance: Tolerance) -> dict[str, Source]:
         """Checks `state`, and finds in it what each slot is to hold."""
@@ -43,7 +55,8 @@ class StateSpec:
             slot._replace(shape=tuple(self.param.shape)) if slot.role in _WEIGHT_SHAPED else slot
             for slot in self.slots
         ]
-        return find_sources(self.where, whole, self._blocks(), self._by_name(state), tolerance)
+        saved = self._by_name(self._as_real(state))
+        return find_sources(self.where, whole, self._blocks(), saved, tolerance)
 
     def others(self, state: Mapping[str, Any]) -> State:
         """What no slot replaces: a subclass's own state, and that of options which are off."""
@@ -57,6 +70,7 @@ class StateSpec:
         """New state from `sources`. Sources that are suitable tensors of `live` are kept as they
         are. With `overwrite`, the others are copied into its memory wherever that fits."""
         state: State = {}
+        live = self._as_real(live)
         for k, slot in enumerate(self.slots):
             if slot.role == "scales":
                 continue
@@ -71,7 +85,15 @@ class StateSpec:
             self._fill(slot, source, *(state[part.key] for part in parts))
         if self._has_blocks():
             state["block_axes"] = torch.tensor(self._blocks().axes, dtype=torch.int64, device="cpu")
+        for slot in self.slots if self.is_complex else ():
+            if slot.role in _WEIGHT_SHAPED and slot.dtype in ("float32", "float64"):
+                state[slot.key] = torch.view_as_complex(state[slot.key])
         return state
+
+    def _as_real(self, state: Mapping[str, Any]) -> State:
+        return (
+            {key: as_real(value) for key, value in state.items()} if self.is_complex else {**state}
+        )
 
     def _has_blocks(self) -> bool:
         return any(slot.role == "scales" for slot in self.slots)
@@ -109,16 +131,20 @@ class StateSpec:
             if is_coded:
                 saved[slot.scales] = self._tensor(state, slot.scales)
             # A master's remainder that a torch optimizer has cast is void.
-            if (slot.role, slot.dtype) != ("master", "int16") or value.dtype == torch.int16:
+            if (slot.role, slot.dtype) != ("master", "int16") or not value.dtype.is_floating_point:
                 saved[slot.name] = value
         return saved
 
     def _tensor(self, state: Mapping[str, Any], key: str) -> Array | None:
         value = state.get(key)
-        if value is not None and not torch.is_tensor(value):
+        if value is None or isinstance(value, Deferred):
+            return value
+        if not torch.is_tensor(value):
             raise TypeError(f"{self.where}.{key} must be a tensor, got {type(value).__name__}")
-        if value is not None and (value.is_meta or value.layout != torch.strided):
-            raise TypeError(f"{self.where}.{key} must be a dense tensor that has values")
+        if value.is_meta:
+            raise TypeError(f"{self.where}.{key} must be a tensor that has values")
+        if value.layout != torch.strided:  # torch's SGD keeps sparse momentum so.
+            return Deferred(value.shape, lambda device: value.to(device).to_dense(), value.dtype)
         return value
 
     def _suits(self, tensor: Any, slot: Slot) -> bool:
@@ -196,9 +222,11 @@ class StateSpec:
 
     def _decoded(self, source: Source, slot: Slot) -> Array:
         """The values as a floating tensor."""
+        device = local(self.param).device
+        if isinstance(source.values, Deferred):
+            return source.values.make(device)
         if source.blocks is None:
             return source.values
-        device = local(self.param).device
         if source.blocks.scales_shape == self._blocks().scales_shape:
             like, shape, scales = self.param, slot.shape, self._new_scales()
         else:  # Its blocks run through the whole tensor, of which this rank has a shard.

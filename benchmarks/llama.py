@@ -1,0 +1,81 @@
+"""Whole training steps of transformers' Llama with llama_1b's shapes, in bfloat16, clipping at 1.
+
+It needs a GPU. The peak is in bytes for each weight, activations included.
+"""
+
+import argparse
+import gc
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+
+import optimcore.torch
+
+from .operation import OURS, Contender, Tensor, is_installed
+from .steps import EIGHT_BIT_PEERS, eight_bit_adamw
+from .timing import median_seconds
+
+CONFIG = transformers.LlamaConfig(
+    vocab_size=128256,
+    hidden_size=2048,
+    intermediate_size=8192,
+    num_hidden_layers=16,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    tie_word_embeddings=True,
+    use_cache=False,
+)
+BATCHES = [(1, 512), (4, 2048)]
+#: Ours clips in its own step, and torch clips for the others.
+OPTIMIZERS: dict[str, Callable[..., Any] | None] = {
+    "torch-none": None,
+    "torch-fused": partial(torch.optim.AdamW, fused=True),
+    OURS: partial(optimcore.torch.AdamW8bit, max_grad_norm=1.0),
+    **{package: partial(eight_bit_adamw, package) for package in EIGHT_BIT_PEERS},
+}
+
+
+def measure(name: str) -> str:
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16)
+    params, make = list(model.parameters()), OPTIMIZERS[name]
+    opt = make and make(params, lr=1e-4)
+
+    def step(tokens: Tensor) -> list[Tensor]:
+        loss = model(tokens, labels=tokens).loss
+        loss.backward()
+        if opt and name != OURS:
+            torch.nn.utils.clip_grad_norm_(params, 1.0)
+        if opt:
+            opt.step()
+        model.zero_grad()
+        return [loss.detach()]
+
+    cells = []
+    for shape in BATCHES:
+        call = partial(step, torch.randint(CONFIG.vocab_size, shape, device="cuda"))
+        loss = [call() for _ in range(3)][-1][0]
+        torch.cuda.reset_peak_memory_stats()
+        seconds = median_seconds({name: Contender(call)}, "cuda", 5)[name]
+        peak = torch.cuda.max_memory_allocated() / sum(param.numel() for param in params)
+        cells.append(f"{seconds * 1e3:7.1f} ms, peak {peak:4.1f}, third loss {loss:6.3f}")
+    return " | ".join(cells)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.llama", description=__doc__)
+    parser.add_argument("--peers", nargs="*", choices=OPTIMIZERS, help="default: all installed")
+    peers = parser.parse_args().peers
+    print(f"Batches of {BATCHES} tokens. torch-none is the forward and backward passes alone.")
+    for name in filter(is_installed, OPTIMIZERS):
+        if peers is None or name in (*peers, OURS):
+            print(f"{name:13} {measure(name)}", flush=True)
+            gc.collect()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,138 @@
+"""The steps that the engine hands back: they need new state, span devices or are sparse."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from .. import _core
+from .._optimizer import StepInfo
+from .._types import Array
+from . import _ranks, _shards, _sparse
+from ._groups import Member, path_of
+
+if TYPE_CHECKING:
+    from ._optimizer import Optimizer
+
+
+class Numbers(NamedTuple):
+    """What a step is told beside its gradients. Each may be None."""
+
+    grad_scale: Any
+    grad_norm: Any
+    skip_if: Any
+
+
+def measures(optimizer: "Optimizer") -> bool:
+    return bool(optimizer.max_grad_norm is not None or optimizer.skip_nonfinite)
+
+
+def across_ranks(
+    optimizer: "Optimizer", members: Sequence[Member], given: Numbers, group: _ranks.ShardGroup
+) -> Numbers:
+    """With the norm and the skip of all ranks that hold a part of the model."""
+    needs_norm = measures(optimizer) and given.grad_norm is None
+    params = [member.param for member in members if member.param.grad is not None]
+    own = _norm(params, given.grad_scale) if needs_norm and params else 0.0
+    table = _ranks.gather([own, 0.0 if given.skip_if is None else given.skip_if], group)
+    norm = _core.global_norm(table[:, 0], 2, None) if needs_norm else given.grad_norm
+    return Numbers(given.grad_scale, norm, None if given.skip_if is None else table[:, 1].sum())
+
+
+def fit_and_step(optimizer: "Optimizer", members: Sequence[Member], numbers: Numbers) -> None:
+    stepped = [member for member in members if member.param.grad is not None]
+    with optimizer._fitted_state(stepped):
+        stand_ins = _stand_ins(optimizer, stepped)
+        state = optimizer.state
+        if stand_ins:
+            swapped = {i: stand_in.param for i, stand_in in stand_ins.items()}
+            members = [m._replace(param=swapped.get(m.position, m.param)) for m in members]
+            state = state | {stand_in.param: stand_in.state for stand_in in stand_ins.values()}
+        devices = defaultdict(list)
+        for member in members:
+            if member.param.grad is not None:
+                devices[_shards.local(member.param).device].append(member)
+        if len(devices) > 1:
+            answer = _step_devices(optimizer, state, devices, numbers)
+        elif devices:
+            (device,) = devices
+            answer = _step_device(optimizer, optimizer._engine, state, device, members, numbers)
+        else:
+            answer = _empty_step(optimizer, numbers)
+        for stand_in in stand_ins.values():
+            stand_in.write_back()
+        optimizer.last_step = StepInfo(*answer)
+
+
+def _stand_ins(optimizer: "Optimizer", members: Sequence[Member]) -> dict[int, _sparse.StandIn]:
+    """For those with sparse gradients, by position."""
+    stand_ins = {}
+    for position, g, param in members:
+        if not _sparse.is_sparse(param.grad):
+            continue
+        if not optimizer._takes_sparse:
+            raise TypeError(
+                f"{optimizer._rule}: grads{path_of(optimizer.param_groups, position)} is sparse, "
+                "which only SGD and Adagrad take. Use one of those, or sparse=False in the layer"
+            )
+        group = optimizer.param_groups[g]
+        moves_anyway = (
+            group["weight_decay"] or group.get("momentum") or group["ema_decay"] is not None
+        )
+        rows_suffice = not moves_anyway and group["state_dtype"] != "int8"
+        stand_ins[position] = _sparse.stand_in(param, optimizer.state[param], rows_suffice)
+    return stand_ins
+
+
+def _norm(params: Sequence[Array], scale: Any) -> Array:
+    grads = (_sparse.values_of(_shards.aligned_grad(param)) for param in params)
+    norm = _shards.total_norm([_shards.as_real(grad, for_reading=True) for grad in grads])
+    return norm if scale is None else norm / _to(scale, norm.device)
+
+
+def _to(value: Any, device: Any) -> Any:
+    return value.to(device) if torch.is_tensor(value) and value.is_cuda else value
+
+
+def _empty_step(optimizer: "Optimizer", numbers: Numbers) -> tuple[Array | None, Array]:
+    norm = torch.as_tensor(0.0 if numbers.grad_norm is None else numbers.grad_norm)
+    found = torch.as_tensor(0 if numbers.skip_if is None else numbers.skip_if).to(norm.device)
+    skipped = (found != 0) | (~norm.isfinite() & bool(optimizer.skip_nonfinite))
+    return norm if measures(optimizer) else None, skipped
+
+
+def _step_device(
+    optimizer: "Optimizer",
+    engine: _core.TorchOptimizer,
+    state: dict[Any, Any],
+    device: Any,
+    members: Sequence[Member],
+    numbers: Numbers,
+) -> Any:
+    groups = [group | {"lr": _to(group["lr"], device)} for group in optimizer.param_groups]
+    return engine.step(groups, state, members, True, *(_to(x, device) for x in numbers))
+
+
+def _step_devices(
+    optimizer: "Optimizer",
+    state: dict[Any, Any],
+    devices: dict[Any, list[Member]],
+    numbers: Numbers,
+) -> Any:
+    params = [member.param for members in devices.values() for member in members]
+    if measures(optimizer) and numbers.grad_norm is None:
+        numbers = numbers._replace(grad_norm=_norm(params, numbers.grad_scale))
+    if reduction := _shards.reduction_of(params):
+        numbers = numbers._replace(skip_if=reduction.any(numbers.skip_if))
+
+    def run(device: Any, numbers: Numbers) -> Any:
+        if device not in optimizer._device_engines:
+            optimizer._device_engines[device] = optimizer._new_engine()
+        engine = optimizer._device_engines[device]
+        return _step_device(optimizer, engine, state, device, devices[device], numbers)
+
+    for device in list(devices)[1:]:
+        run(device, numbers._replace(skip_if=1.0))  # This checks all, and changes nothing.
+    answers = [run(device, numbers) for device in devices]
+    return answers[0]

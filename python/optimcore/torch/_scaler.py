@@ -1,0 +1,66 @@
+"""Taking over GradScaler's unscaling and skipping, where that is safe.
+
+An optimizer that claims `_step_supports_amp_scaling` gets its gradients still scaled, with
+`grad_scale` and `found_inf` as attributes, and the scaler need not wait for the GPU. But trainers
+read the claim too, and then leave gradients scaled for their hooks or miss a skipped step. So we
+make it only to a scaler that is about to call our own `step`.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._types import Array
+from ._shards import local
+
+#: Under this key an optimizer notes a wrapper that a scaler took for the optimizer itself.
+_WRAPPER = "_scaled_wrapper"
+
+
+class SupportsAmpScaling:
+    """The value of `_step_supports_amp_scaling`. Setting that attribute overrides it."""
+
+    def __init__(self, own_step: Callable[..., Any]) -> None:
+        self._own_step = own_step
+
+    def __get__(self, optimizer: Any, owner: type) -> bool:
+        if optimizer is None or optimizer.defaults.get("fused") is False:
+            return False
+        scaler, given = _asking_scaler()
+        # A subclass with its own `unscale_`, such as FSDP's, agrees on a skip across ranks there.
+        if given is optimizer and type(scaler).unscale_ is torch.amp.GradScaler.unscale_:
+            step = inspect.unwrap(optimizer.step)
+            if getattr(step, "__func__", step) is self._own_step:
+                return True
+        # A scaler refuses to unscale float16 gradients.
+        dtypes = (param.dtype for group in optimizer.param_groups for param in group["params"])
+        always = bool(optimizer.defaults.get("fused")) or torch.float16 in dtypes
+        if always and given is not None and given is not optimizer:
+            vars(optimizer)[_WRAPPER] = given
+        return always
+
+
+def _asking_scaler() -> tuple[Any, Any]:
+    """The GradScaler whose `step` is reading the attribute, and what that was given to step."""
+    frame: Any = sys._getframe(2)
+    while frame is not None and frame.f_code.co_name in ("__getattr__", "__getattribute__"):
+        frame = frame.f_back
+    if frame is None or frame.f_code is not torch.amp.GradScaler.step.__code__:
+        return None, None
+    return frame.f_locals["self"], frame.f_locals["optimizer"]
+
+
+def handed_over(attributes: dict[str, Any]) -> tuple[Array | None, Array | None]:
+    """The `grad_scale` and `found_inf` that a scaler has set, given an optimizer's `vars`."""
+    if _WRAPPER in attributes:
+        attributes = attributes | vars(attributes.pop(_WRAPPER))
+    if "grad_scale" not in attributes and "found_inf" not in attributes:
+        return None, None
+    return _single(attributes.get("grad_scale")), _single(attributes.get("found_inf"))
+
+
+def _single(number: Any) -> Any:
+    return local(number).reshape(()) if torch.is_tensor(number) and number.numel() == 1 else number

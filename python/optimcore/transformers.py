@@ -1,0 +1,123 @@
+"""optimcore inside Hugging Face's Trainer."""
+
+import inspect
+import math
+from typing import Any, TypeVar
+
+import torch
+import transformers
+
+from . import _core
+from . import torch as _optimizers
+from ._types import Array
+from .torch._optimizer import Optimizer
+
+__all__ = ["attach"]
+
+_Trainer = TypeVar("_Trainer", bound=transformers.Trainer)
+#: Under these, each rank has whole gradients or DTensors, and calls the optimizer's own `step`.
+_PLAIN_DISTRIBUTIONS = ("NO", "MULTI_CPU", "MULTI_GPU")
+
+
+def attach(trainer: _Trainer, optimizer: str | type = "AdamW", **options: Any) -> _Trainer:
+    """Have `trainer` train with one of optimcore's optimizers, and return it.
+
+    The learning rate, betas, epsilon, decay groups and `max_grad_norm` come from the trainer's
+    arguments. Clipping moves into the optimizer's step, which also gives the logged `grad_norm`.
+    Under DeepSpeed and FSDP1, and in a subclass that clips in its own way, the trainer still clips.
+
+    Args:
+        trainer: A `transformers.Trainer` or any subclass, which has no optimizer yet.
+        optimizer: A class of `optimcore.torch`, or its name.
+        **options: More arguments for that class, such as `state_dtype`.
+    """
+    cls: Any = getattr(_optimizers, optimizer, None) if isinstance(optimizer, str) else optimizer
+    if not (isinstance(cls, type) and issubclass(cls, Optimizer)):
+        raise ValueError(f"attach: {optimizer!r} is not an optimizer of optimcore.torch")
+    if trainer.optimizer is not None:
+        raise ValueError("attach: the trainer already has an optimizer. Attach before training")
+    if "weight_decay" in options:
+        raise ValueError("attach: set weight_decay in the trainer's arguments, as its groups do")
+    if trainer.is_deepspeed_enabled and _core.schemas[cls._rule].needs_whole_tensors:
+        raise ValueError(f"attach: {cls._rule} needs whole tensors, which DeepSpeed flattens")
+    cls([torch.zeros(1)], **options)  # Bad options are refused now, and not once training starts.
+
+    class Deferred(torch.optim.Optimizer):
+        """It reads the trainer's arguments only when training starts, as a search changes them."""
+
+        def __new__(_, groups: list[dict[str, Any]]) -> Any:
+            return cls(groups, **_hyperparameters(cls, trainer.args) | options)
+
+    trainer.optimizer_cls_and_kwargs = Deferred, {}
+    trainer.remove_callback(_ClipInStep)
+    for name in ("_clip_grad_norm", "_get_grad_norm"):  # Those of an earlier call.
+        if isinstance(getattr(vars(trainer).get(name), "__self__", None), _ClipInStep):
+            delattr(trainer, name)
+    if _can_take_over_clipping(trainer):
+        _ClipInStep(trainer, options).install()
+    return trainer
+
+
+def _hyperparameters(cls: type, args: Any) -> dict[str, Any]:
+    """Adam's epsilon goes only where its betas do, as with the trainer's own optimizers."""
+    names = inspect.signature(cls).parameters
+    adam = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+    taken = {name: value for name, value in adam.items() if name in names and "betas" in names}
+    return {"lr": args.learning_rate, **taken}
+
+
+def _can_take_over_clipping(trainer: Any) -> bool:
+    for name in ("_clip_grad_norm", "_get_grad_norm"):
+        method = getattr(trainer, name, None)
+        if (
+            method is None
+            or getattr(method, "__func__", None) is not vars(transformers.Trainer)[name]
+        ):
+            return False
+    if trainer.is_fsdp_enabled:
+        return bool(trainer.accelerator.is_fsdp2)
+    is_plain = trainer.accelerator.distributed_type.value in _PLAIN_DISTRIBUTIONS
+    return is_plain and not transformers.utils.is_sagemaker_mp_enabled()
+
+
+class _ClipInStep(transformers.TrainerCallback):
+    """Stands in for the trainer's two passes over the gradients."""
+
+    def __init__(self, trainer: Any, options: dict[str, Any]) -> None:
+        self._trainer, self._options = trainer, options
+        self._clip, self._measure = trainer._clip_grad_norm, trainer._get_grad_norm
+        self._norm: Array | None = None
+
+    def install(self) -> None:
+        self._trainer._clip_grad_norm, self._trainer._get_grad_norm = self.clip, self.norm
+        self._trainer.add_callback(self)
+
+    def _optimizer(self) -> Optimizer | None:
+        """None if a subclass or the user has put another in its place."""
+        found = self._trainer.optimizer
+        while hasattr(found, "optimizer"):
+            found = found.optimizer
+        return found if isinstance(found, Optimizer) else None
+
+    def clip(self, model: Any) -> Array | None:
+        return self._clip(model) if self._optimizer() is None else None
+
+    def norm(self, model: Any, grad_norm: Array | None = None) -> Array:
+        """The trainer asks before the step but logs after it, so this is filled in later."""
+        if (optimizer := self._optimizer()) is None:
+            return self._measure(model, grad_norm)
+        own = self._trainer.args.max_grad_norm
+        # The trainer logs a norm even if it does not clip. A checkpoint may have another limit.
+        limit = self._options.get("max_grad_norm", own if own > 0 else None) or math.inf
+        if optimizer.max_grad_norm != limit:
+            optimizer.max_grad_norm = limit
+        self._trainer.accelerator.unscale_gradients()  # Callbacks expect that, under float16.
+        optimizer.last_step = None
+        self._norm = torch.full((), math.nan, device="cpu")
+        return self._norm
+
+    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+        optimizer = self._optimizer()
+        # After an overflow GradScaler does not call the step at all.
+        if self._norm is not None and optimizer is not None and optimizer.last_step is not None:
+            self._norm.data = optimizer.last_step.grad_norm

@@ -1,0 +1,138 @@
+"""`attach` on Hugging Face's Trainer and TRL's, beside the stock optimizer and clipping."""
+
+import accelerate
+import datasets
+import peft
+import pytest
+import tokenizers
+import torch
+import transformers
+import trl
+from torch.testing import assert_close
+
+import optimcore.torch as ot
+from optimcore.transformers import attach
+
+ROWS = torch.randint(32, (24, 8), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+@pytest.fixture(autouse=True)
+def _forget_the_accelerator():
+    yield
+    accelerate.state.AcceleratorState._reset_state(True)
+
+
+def make(folder, device="cpu", lora=False, kind=transformers.Trainer, **changes):
+    transformers.set_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+    model = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=32, num_attention_heads=2, **sizes)
+    )
+    arguments = {
+        "max_steps": 4,
+        "learning_rate": 0.01,
+        "adam_beta1": 0.8,
+        "adam_epsilon": 1e-3,
+        "weight_decay": 0.3,
+        "max_grad_norm": 0.05,
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "logging_steps": 1,
+        "save_steps": 2,
+        "use_cpu": device == "cpu",
+        "bf16": False,
+        "disable_tqdm": True,
+        "optim": "adamw_torch",
+    } | changes
+    data = datasets.Dataset.from_dict({"input_ids": ROWS, "labels": ROWS})
+    if not lora:
+        return kind(model, transformers.TrainingArguments(folder, **arguments), train_dataset=data)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(32)}, "0"))
+    return trl.SFTTrainer(
+        model,
+        trl.SFTConfig(str(folder), **arguments),
+        train_dataset=data,
+        processing_class=transformers.PreTrainedTokenizerFast(
+            tokenizer_object=words, eos_token="0"
+        ),
+        peft_config=peft.LoraConfig(r=2, task_type="CAUSAL_LM"),
+    )
+
+
+def outcome(trainer, resume=None):
+    trainer.train(resume and str(resume / "checkpoint-2"))
+    logs = [[log["loss"], log["grad_norm"]] for log in trainer.state.log_history if "loss" in log]
+    return torch.tensor(logs), list(trainer.model.parameters())
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"max_grad_norm": 0}, {"lora": True}], ids=["clipping", "no clipping", "LoRA"]
+)
+def test_a_run_and_its_resumes_follow_the_stock_trainer(tmp_path, device, monkeypatch, options):
+    expected = outcome(make(tmp_path / "stock", device, **options))
+    monkeypatch.delattr(accelerate.Accelerator, "clip_grad_norm_")
+    for folder, resume in (("ours", None), ("a", tmp_path / "ours"), ("b", tmp_path / "stock")):
+        trainer = make(tmp_path / folder, device, **options)
+        assert attach(trainer) is trainer
+        assert_close(outcome(trainer, resume), expected, rtol=1e-4, atol=1e-5)
+        assert type(trainer.optimizer.optimizer) is ot.AdamW
+
+
+def test_adamw8bit_resumes_a_bitsandbytes_run(tmp_path, device):
+    expected, _ = outcome(make(tmp_path, device, optim="adamw_bnb_8bit"))
+    trainer = attach(make(tmp_path / "ours", device), "AdamW8bit")
+    assert_close(outcome(trainer, tmp_path)[0], expected, rtol=0.01, atol=0)
+    assert any("exp_avg_int8" in state for state in trainer.optimizer.state.values())
+
+
+def test_a_float16_overflow_is_skipped_and_logged(tmp_path, device):
+    results = []
+    for prepare in (attach, lambda trainer: trainer):
+        trainer = make(tmp_path, device, save_strategy="no", fp16=device == "cuda")
+        run = trainer.accelerator
+        run.native_amp, run.state._mixed_precision = True, "fp16"
+        run.scaler = torch.amp.GradScaler(device, init_scale=2.0**40, backoff_factor=2.0**-32)
+        logs, params = outcome(prepare(trainer))
+        assert not logs[0, 1].isfinite()
+        results.append((logs[1:], params))
+    assert_close(*results, rtol=1e-2, atol=1e-3)
+
+
+def test_a_subclass_that_clips_in_its_own_way_goes_on_doing_so(tmp_path):
+    class ByValue(transformers.Trainer):
+        def _clip_grad_norm(self, model):
+            return torch.nn.utils.clip_grad_value_(model.parameters(), 1e-3)
+
+    ours, stock = (make(tmp_path, kind=ByValue, save_strategy="no") for _ in range(2))
+    assert_close(outcome(attach(ours)), outcome(stock), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "expected"),
+    [(ot.Lion, {"betas": (0.8, 0.999)}), ("Adagrad", {"eps": 1e-10}), ("LAMB", {"eps": 1e-3})],
+)
+def test_the_last_attached_optimizer_gets_the_arguments_that_it_has(tmp_path, optimizer, expected):
+    trainer = attach(attach(make(tmp_path, max_steps=1), "SGD"), optimizer, ema_decay=0.5)
+    trainer.train()
+    expected |= {"initial_lr": 0.01, "max_grad_norm": 0.05, "ema_decay": 0.5, "weight_decay": 0.3}
+    assert expected.items() <= trainer.optimizer.param_groups[0].items()
+    assert trainer.optimizer.param_groups[1]["weight_decay"] == 0
+    with pytest.raises(ValueError, match="already has an optimizer"):
+        attach(trainer)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [
+        ({"optimizer": "GroupNorm"}, "not an optimizer"),
+        ({"optimizer": torch.optim.AdamW}, "not an optimizer"),
+        ({"weight_decay": 0.1}, "trainer's arguments"),
+        ({"state_dtype": "int4"}, "state_dtype"),
+    ],
+)
+def test_a_refusal_leaves_the_trainer_as_it_was(tmp_path, arguments, text):
+    trainer = make(tmp_path)
+    before = dict(vars(trainer))
+    with pytest.raises(ValueError, match=text):
+        attach(trainer, **arguments)
+    assert vars(trainer) == before
