@@ -5,6 +5,7 @@ It needs a GPU. The peak is in bytes for each weight, activations included.
 
 import argparse
 import gc
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -58,11 +59,13 @@ def measure(name: str) -> str:
     cells = []
     for shape in BATCHES:
         call = partial(step, torch.randint(CONFIG.vocab_size, shape, device="cuda"))
-        loss = [call() for _ in range(3)][-1][0]
+        first, second = (float(call()[0]) for _ in range(2))
+        if opt and shape == BATCHES[0] and not second < first:
+            sys.exit(f"{name}: a step took the loss from {first} to {second}")
         torch.cuda.reset_peak_memory_stats()
         seconds = median_seconds({name: Contender(call)}, "cuda", 5)[name]
         peak = torch.cuda.max_memory_allocated() / sum(param.numel() for param in params)
-        cells.append(f"{seconds * 1e3:7.1f} ms, peak {peak:4.1f}, third loss {loss:6.3f}")
+        cells.append(f"{seconds * 1e3:7.1f} ms, peak {peak:4.1f}")
     return " | ".join(cells)
 
 

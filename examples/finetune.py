@@ -1,7 +1,7 @@
 """Fine-tunes distilgpt2 through Hugging Face's Trainer, on the help topics that ship with Python.
 
-It trains twice: with `torch.optim.AdamW` and the Trainer's clipping, and with
-`optimcore.torch.AdamW` clipping in its own step. The two runs' losses must agree.
+It trains twice: with the Trainer's own AdamW and clipping, and with optimcore's AdamW,
+which clips in its own step. The two runs' losses must agree.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import transformers
 
-import optimcore.torch
+import optimcore.transformers
 
 MODEL, LENGTH, LR, LIMIT = "distilbert/distilgpt2", 64, 1e-4, 1.0
 
@@ -31,14 +31,14 @@ def load(from_config: bool) -> tuple[Any, list[int]]:
 def train(ours: bool, from_config: bool, steps: int) -> list[float]:
     model, tokens = load(from_config)
     rows = torch.tensor(tokens[: len(tokens) // LENGTH * LENGTH]).view(-1, LENGTH)
-    options = {"lr": LR, "max_grad_norm": LIMIT} if ours else {"lr": LR}
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
             folder,
             max_steps=steps,
             per_device_train_batch_size=2,
             weight_decay=0.01,
-            max_grad_norm=0 if ours else LIMIT,  # With 0 the Trainer leaves clipping to us.
+            learning_rate=LR,
+            max_grad_norm=LIMIT,
             logging_steps=1,
             save_strategy="no",
             disable_tqdm=True,
@@ -48,11 +48,9 @@ def train(ours: bool, from_config: bool, steps: int) -> list[float]:
             model,
             arguments,
             train_dataset=[{"input_ids": row, "labels": row} for row in rows],
-            optimizer_cls_and_kwargs=(
-                optimcore.torch.AdamW if ours else torch.optim.AdamW,
-                options,
-            ),
         )
+        if ours:
+            optimcore.transformers.attach(trainer)
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]

@@ -27,7 +27,7 @@ struct TensorRef {
             t.shape.size(), t.shape.begin(), t.strides.begin(), 1};
   }
 
-  bool has_layout(const Tensor& layout) const {
+  [[gnu::always_inline]] bool has_layout(const Tensor& layout) const {
     if (dtype != layout.dtype || device != layout.device || writable != layout.writable ||
         rank != layout.shape.size())
       return false;

@@ -1,7 +1,6 @@
 """Being a good guest in someone else's process."""
 
 import doctest
-import re
 import threading
 import tracemalloc
 
@@ -11,7 +10,7 @@ import torch
 
 import optimcore as oc
 from libraries import F32
-from processes import ROOT, python
+from processes import ROOT, code_in, python
 
 
 def test_importing_loads_no_framework_and_no_driver():
@@ -117,9 +116,11 @@ def test_docstring_examples(name):
     assert doctest.DocTestRunner().run(example).failed == 0
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
-)
+#: The recipes for trainers have a test of their own.
+PAGES = [ROOT / "README.md", *sorted({*ROOT.glob("docs/*.md")} - {ROOT / "docs/trainers.md"})]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {})
+    exec(code_in(page), {})

@@ -1,6 +1,7 @@
 """Running Python in a process of its own."""
 
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -23,10 +24,15 @@ def python(*arguments, **environment):
 def launch_ranks(count, arguments_of):
     """Runs `python(*arguments_of(rank))` for all ranks at once, on the loopback interface."""
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
 
     def run(rank):
-        return python(*map(str, arguments_of(rank)), OMP_NUM_THREADS="1", **loopback)
+        return python(*map(str, arguments_of(rank)), OMP_NUM_THREADS="1", **loopback, **paths)
 
     with ThreadPoolExecutor(count) as pool:
         results = list(pool.map(run, range(count)))
     assert not any(r.returncode for r in results), "\n".join(r.stderr[-3000:] for r in results)
+
+
+def code_in(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))

@@ -26,7 +26,11 @@ def draw(device, dtype=torch.float64):
 
 
 @activations
-def test_every_layout_and_every_subset_of_gradients(device, activation):
+@pytest.mark.parametrize("least_to_train", [0, 2**22])
+def test_every_layout_and_every_subset_of_gradients(
+    device, activation, monkeypatch, least_to_train
+):
+    monkeypatch.setattr(ot._group_norm, "_LEAST_TO_TRAIN", least_to_train)
     x, weight, bias, dy = draw(device)
     for own, upstream, *roles in product(
         FORMATS, FORMATS, [False, True], *[[None, False, True]] * 2

@@ -17,6 +17,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.testing import assert_close
 
 import optimcore.torch as ot
+from processes import ROOT, code_in
 
 FOLDER, RANK = Path(sys.argv[1]), int(sys.argv[2])
 FSDP1 = partial(fsdp.FullyShardedDataParallel, device_id=torch.device("cpu"))
@@ -107,11 +108,12 @@ def resume(model, opt, saved, options=None):
     )
 
 
-def through_dcp(source, target, name, **options):
-    dcp.save(dict(enumerate(states.get_state_dict(*source))), checkpoint_id=FOLDER / name)
-    template = {str(i): part for i, part in enumerate(states.get_state_dict(*target))}
-    dcp.load(template, checkpoint_id=FOLDER / name, planner=dcp.DefaultLoadPlanner(**options))
-    resume(*target, list(template.values()))
+def through_dcp(source, target, name):
+    """It loads by the recipe in the docs."""
+    saved = dict(zip(("model", "optimizer"), states.get_state_dict(*source), strict=True))
+    dcp.save(saved, checkpoint_id=FOLDER / name)
+    exec(code_in(ROOT / "docs/distributed.md"), recipes := {})
+    recipes["resume"](*target, FOLDER / name)
 
 
 def check_pipeline_stages():
@@ -163,7 +165,7 @@ def check_distributed_checkpoints():
     for dtype, tolerance in ((torch.float32, 1e-6), (torch.bfloat16, 4e-3)):
         runs = [start("fsdp2", network(dtype), m.AdamW, lr=0.01) for m in (torch.optim, ot)]
         train(*runs[0], range(3))
-        through_dcp(*runs, str(dtype), allow_partial_load=True)
+        through_dcp(*runs, str(dtype))
         moments = [[state["exp_avg"].float() for state in opt.state.values()] for _, opt in runs]
         assert_close(*([m.to_local() for m in some] for some in moments), rtol=0, atol=0)
         for run in runs:

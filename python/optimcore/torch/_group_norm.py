@@ -13,6 +13,9 @@ from .._types import Array
 from ._shards import is_dtensor
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, type(None))
+#: On a GPU, training on fewer elements is bound by the host, where an autograd function in Python
+#: costs about 70 µs more than torch's own. Measured on diffusers' UNets with an H100.
+_LEAST_TO_TRAIN = 2**22
 
 
 def _forward(
@@ -187,7 +190,8 @@ def group_norm(
 
     The result has the input's layout and dtype, also under autocast. Statistics are taken in at
     least float32. Under tracers, exporters and transforms other than `torch.compile`, and in a
-    backward pass that is differentiated again, torch's own operations do the work.
+    backward pass that is differentiated again, torch's own operations do the work. They also
+    train on small, contiguous CUDA tensors, where the host's time is all that counts.
     """
     if activation not in (None, "silu"):
         raise ValueError(f"group_norm: activation must be None or 'silu', got {activation!r}")
@@ -206,7 +210,24 @@ def group_norm(
     weight, bias = _widened(input, weight, bias)
     if not torch.is_grad_enabled():
         return _core.group_norm(input, num_groups, weight, bias, eps, activation, 1, None, False)
+    if _is_host_bound(input, weight, bias):
+        y = torch.group_norm(input, num_groups, weight, bias, eps)
+        return functional.silu(y) if activation else y
     return _Eager.apply(input, num_groups, weight, bias, eps, activation)
+
+
+def _is_host_bound(x: Array, weight: Array | None, bias: Array | None) -> bool:
+    """Whether torch's own would train faster. Where it must copy or cast, it would not."""
+    return bool(
+        x.is_cuda
+        and x.numel() < _LEAST_TO_TRAIN
+        and weight is not None
+        and bias is not None
+        and x.dtype == weight.dtype == bias.dtype
+        and x.is_contiguous()
+        and not torch.is_autocast_enabled()
+        and not torch.cuda.is_current_stream_capturing()
+    )
 
 
 def _widened(

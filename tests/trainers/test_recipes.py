@@ -1,0 +1,46 @@
+"""The recipes in docs/trainers.md."""
+
+import accelerate
+import hydra
+import pytest
+import torch
+import transformers
+from lightning.pytorch import cli
+from lightning.pytorch.demos.boring_classes import BoringModel
+
+import optimcore.torch as ot
+from processes import ROOT, code_in
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_page_runs():
+    config = transformers.GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=1)
+    dataset = [dict.fromkeys(["input_ids", "labels"], torch.arange(8))] * 4
+    names = {"model": transformers.GPT2LMHeadModel(config), "dataset": dataset}
+    names["loader"] = torch.utils.data.DataLoader(dataset, 2)
+    # Each section stands for a program of its own.
+    for section in code_in(ROOT / "docs/trainers.md").split("\nimport "):
+        exec(section if section.startswith("import") else f"import {section}", names)
+        accelerate.state.AcceleratorState._reset_state(True)
+    assert names["trainer"].state.global_step == 2
+    assert names["opt"].optimizer.last_step.grad_norm > 0
+
+
+@pytest.mark.parametrize("name", ["AdamW", "AdamW8bit"])
+def test_class_paths(name, monkeypatch):
+    path = f"optimcore.torch.{name}"
+    made = hydra.utils.instantiate({"_target_": path, "betas": [0.5, 0.6]}, [torch.zeros(1)])
+    assert (type(made), made.param_groups[0]["betas"]) == (getattr(ot, name), (0.5, 0.6))
+
+    monkeypatch.setattr("sys.argv", ["train"])
+    arguments = ["fit", "--optimizer", path, "--optimizer.lr", "0.25", "--trainer.max_steps", "2"]
+    run = cli.LightningCLI(BoringModel, args=[*arguments, "--trainer.devices", "1"])
+    (opt,) = run.trainer.optimizers
+    assert (type(opt), opt.param_groups[0]["lr"]) == (getattr(ot, name), 0.25)
+    assert opt.state
