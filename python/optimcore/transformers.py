@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 import transformers
+from accelerate.optimizer import AcceleratedOptimizer
 
 from . import _core
 from . import torch as _optimizers
@@ -15,6 +16,7 @@ from .torch._optimizer import Optimizer
 __all__ = ["attach"]
 
 _Trainer = TypeVar("_Trainer", bound=transformers.Trainer)
+_CLIPPING_METHODS = ("_clip_grad_norm", "_get_grad_norm")
 #: Under these, each rank has whole gradients or DTensors, and calls the optimizer's own `step`.
 _PLAIN_DISTRIBUTIONS = ("NO", "MULTI_CPU", "MULTI_GPU")
 
@@ -42,32 +44,37 @@ def attach(trainer: _Trainer, optimizer: str | type = "AdamW", **options: Any) -
         raise ValueError(f"attach: {cls._rule} needs whole tensors, which DeepSpeed flattens")
     cls([torch.zeros(1)], **options)  # Bad options are refused now, and not once training starts.
 
+    trainer.remove_callback(_ClipInStep)
+    for name in _CLIPPING_METHODS:  # Those of an earlier call.
+        if isinstance(getattr(vars(trainer).get(name), "__self__", None), _ClipInStep):
+            delattr(trainer, name)
+    clipping = _ClipInStep(trainer, options)
+
     class Deferred(torch.optim.Optimizer):
         """It reads the trainer's arguments only when training starts, as a search changes them."""
 
         def __new__(_, groups: list[dict[str, Any]]) -> Any:
-            return cls(groups, **_hyperparameters(cls, trainer.args) | options)
+            return clipping.adopt(cls(groups, **_hyperparameters(cls, trainer.args) | options))
 
     trainer.optimizer_cls_and_kwargs = Deferred, {}
-    trainer.remove_callback(_ClipInStep)
-    for name in ("_clip_grad_norm", "_get_grad_norm"):  # Those of an earlier call.
-        if isinstance(getattr(vars(trainer).get(name), "__self__", None), _ClipInStep):
-            delattr(trainer, name)
     if _can_take_over_clipping(trainer):
-        _ClipInStep(trainer, options).install()
+        clipping.install()
     return trainer
 
 
-def _hyperparameters(cls: type, args: Any) -> dict[str, Any]:
+def _hyperparameters(cls: Any, args: Any) -> dict[str, Any]:
     """Adam's epsilon goes only where its betas do, as with the trainer's own optimizers."""
-    names = inspect.signature(cls).parameters
+    names = set(_core.schemas[cls._rule].defaults())
+    arguments = inspect.signature(cls).parameters
+    if not any(argument.kind == argument.VAR_KEYWORD for argument in arguments.values()):
+        names &= arguments.keys()
     adam = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
     taken = {name: value for name, value in adam.items() if name in names and "betas" in names}
     return {"lr": args.learning_rate, **taken}
 
 
 def _can_take_over_clipping(trainer: Any) -> bool:
-    for name in ("_clip_grad_norm", "_get_grad_norm"):
+    for name in _CLIPPING_METHODS:
         method = getattr(trainer, name, None)
         if (
             method is None
@@ -85,19 +92,31 @@ class _ClipInStep(transformers.TrainerCallback):
 
     def __init__(self, trainer: Any, options: dict[str, Any]) -> None:
         self._trainer, self._options = trainer, options
-        self._clip, self._measure = trainer._clip_grad_norm, trainer._get_grad_norm
+        self._made: Optimizer | None = None
+        self._own_limit: float | None = None
         self._norm: Array | None = None
 
     def install(self) -> None:
-        self._trainer._clip_grad_norm, self._trainer._get_grad_norm = self.clip, self.norm
-        self._trainer.add_callback(self)
+        trainer = self._trainer
+        self._clip, self._measure = trainer._clip_grad_norm, trainer._get_grad_norm
+        trainer._clip_grad_norm, trainer._get_grad_norm = self.clip, self.norm
+        trainer.add_callback(self)
+
+    def adopt(self, optimizer: Optimizer) -> Optimizer:
+        self._made, self._own_limit = optimizer, optimizer.max_grad_norm
+        return optimizer
 
     def _optimizer(self) -> Optimizer | None:
-        """None if a subclass or the user has put another in its place."""
+        """None if a subclass or the user has put another in its place, or around it."""
         found = self._trainer.optimizer
-        while hasattr(found, "optimizer"):
+        while isinstance(found, AcceleratedOptimizer):
             found = found.optimizer
-        return found if isinstance(found, Optimizer) else None
+        return self._made if found is self._made else None
+
+    def _limit(self) -> float:
+        """Infinity for none, because the trainer logs a norm even then."""
+        trainers = 0 if "max_grad_norm" in self._options else self._trainer.args.max_grad_norm
+        return min(trainers if trainers > 0 else math.inf, self._own_limit or math.inf)
 
     def clip(self, model: Any) -> Array | None:
         return self._clip(model) if self._optimizer() is None else None
@@ -106,11 +125,8 @@ class _ClipInStep(transformers.TrainerCallback):
         """The trainer asks before the step but logs after it, so this is filled in later."""
         if (optimizer := self._optimizer()) is None:
             return self._measure(model, grad_norm)
-        own = self._trainer.args.max_grad_norm
-        # The trainer logs a norm even if it does not clip. A checkpoint may have another limit.
-        limit = self._options.get("max_grad_norm", own if own > 0 else None) or math.inf
-        if optimizer.max_grad_norm != limit:
-            optimizer.max_grad_norm = limit
+        if optimizer.max_grad_norm != self._limit():  # A checkpoint may have brought another.
+            optimizer.max_grad_norm = self._limit()
         self._trainer.accelerator.unscale_gradients()  # Callbacks expect that, under float16.
         optimizer.last_step = None
         self._norm = torch.full((), math.nan, device="cpu")

@@ -82,6 +82,18 @@ def test_float16_gradients_are_unscaled_in_the_step(device, wrap, gradient, move
     assert scaled_step(wrap(ot.SGD([p], lr=0.5)), p, 1024.0, gradient) == moved
 
 
+def test_float16_still_steps_with_fused_false_and_twice_behind_a_wrapper():
+    class Twice(Forwarding):
+        def step(self):
+            self.inner.step(), self.inner.step()
+
+    a, b = (nn.Parameter(torch.zeros(1, dtype=torch.float16)) for _ in range(2))
+    unfused = ot.SGD([a], lr=0.5, fused=False)
+    assert not unfused._step_supports_amp_scaling
+    assert scaled_step(unfused, a, 1024.0) == -0.5
+    assert scaled_step(Twice(ot.SGD([b], lr=0.5)), b, 1024.0) == -1
+
+
 @pytest.mark.parametrize(
     ("fused", "to_others", "to_a_scaler"),
     [(None, False, True), (False, False, False), (True, True, True)],

@@ -11,6 +11,8 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import optimcore.torch as ot
 
@@ -136,3 +138,13 @@ def test_restoring_undoes_all_but_an_activation_of_ones_own():
     assert ot.restore_group_norm(model) is model
     assert list(map(type, model.modules())) == list(map(type, stock.modules()))
     assert_close(model(draw(0)), stock(draw(0)), rtol=0, atol=0)
+
+
+def test_checkpointing_with_a_dispatch_mode_over_one_pass_only(pair):
+    def gradient(model):
+        x = draw(0).requires_grad_()
+        with FlopCounterMode(display=False):
+            y = checkpoint(model, x, use_reentrant=False)
+        return torch.autograd.grad(y.sin().sum(), x)
+
+    assert_close(*map(gradient, pair))

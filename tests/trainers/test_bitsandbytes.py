@@ -66,7 +66,7 @@ def test_it_is_adamw_with_int8_state_for_the_large_tensors(device, dtype):
     assert opt._engine.statistics()["plans"] == 1
 
 
-@pytest.mark.parametrize("source", [bitsandbytes.optim.AdamW8bit, torch.optim.AdamW])
+@pytest.mark.parametrize("source", [bitsandbytes.optim.AdamW8bit, torch.optim.AdamW, ot.AdamW])
 def test_it_resumes_their_run(device, source):
     ours, theirs = start(device), start(device)
     peer = source(theirs, lr=0.01, betas=(0.8, 0.99))

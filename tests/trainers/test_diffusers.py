@@ -77,3 +77,15 @@ def test_training_with_a_resume_and_the_way_back(device, name):
         ot.restore_group_norm(model)
         assert list(map(type, model.modules())) == list(map(type, stock.modules()))
         assert_close(model(x, *extras).sample, stock(x, *extras).sample)
+
+
+def test_the_way_back_reaches_norms_that_were_wrapped_since():
+    block, x = (
+        diffusers.models.resnet.ResnetBlock2D(in_channels=4, groups=2),
+        torch.randn(1, 4, 3, 3),
+    )
+    expected = block(x, torch.ones(1, 512))
+    ot.replace_group_norm(block, fuse_activation=True)
+    for name in ("norm1", "nonlinearity"):
+        setattr(block, name, torch.nn.Sequential(getattr(block, name)))
+    assert_close(ot.restore_group_norm(block)(x, torch.ones(1, 512)), expected)

@@ -136,3 +136,23 @@ def test_a_refusal_leaves_the_trainer_as_it_was(tmp_path, arguments, text):
     with pytest.raises(ValueError, match=text):
         attach(trainer, **arguments)
     assert vars(trainer) == before
+
+
+def test_an_optimizer_that_a_subclass_makes_or_wraps_keeps_the_trainers_clipping(tmp_path):
+    class OwnOptimizer(transformers.Trainer):
+        def create_optimizer(self, *_):
+            self.optimizer = ot.SGD(list(self.model.parameters())[:3], lr=1, max_grad_norm=0.01)
+
+    ours, stock = (make(tmp_path, kind=OwnOptimizer, save_strategy="no") for _ in range(2))
+    assert_close(outcome(attach(ours)), outcome(stock), rtol=0, atol=0)
+
+
+def test_an_optimizers_subclass_gets_the_betas_and_keeps_a_lower_limit(tmp_path):
+    class Careful(ot.AdamW):
+        def __init__(self, params, **options):
+            super().__init__(params, max_grad_norm=0.01, **options)
+
+    trainer = attach(make(tmp_path, max_steps=1), Careful)
+    trainer.train()
+    expected = {"betas": (0.8, 0.999), "eps": 1e-3, "max_grad_norm": 0.01}
+    assert expected.items() <= trainer.optimizer.param_groups[0].items()

@@ -5,13 +5,14 @@ from typing import Any, ClassVar
 import torch
 from torch.autograd import forward_ad
 from torch.nn import functional
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .. import _core
 from .._group_norm import Activation
+from .._libraries import Torch, library_of
 from .._types import Array
 from ._shards import is_dtensor
 
+_TORCH: Any = library_of(Torch)
 _PLAIN = (torch.Tensor, torch.nn.Parameter, type(None))
 #: On a GPU, training on fewer elements is bound by the host, where an autograd function in Python
 #: costs about 70 µs more than torch's own. Measured on diffusers' UNets with an H100.
@@ -63,7 +64,7 @@ def _is_transformed() -> bool:
     return bool(
         torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or is_in_torch_dispatch_mode()
+        or _TORCH.is_tracing()
     )
 
 

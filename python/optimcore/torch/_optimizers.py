@@ -1,6 +1,5 @@
 """The optimizers. Their formulas and options are those of the classes in `optimcore`."""
 
-import operator
 from typing import Any, ClassVar, Literal, Unpack
 
 from .._types import Number
@@ -103,9 +102,13 @@ class AdamW8bit(AdamW):
 
     def _translated(self, saved: dict[str, Any]) -> dict[str, Any]:
         saved = _bitsandbytes.translated(saved)
-        # Groups that name their `state_dtype` have their moments re-encoded to it.
-        own = ({"state_dtype": group["state_dtype"]} for group in self.param_groups)
-        return saved | {"param_groups": list(map(operator.or_, own, saved["param_groups"]))}
+        # Another class's groups take our storage, to which their moments are then re-encoded.
+        storage = ("state_dtype", "weight_update")
+        groups = [
+            theirs if "min_8bit_size" in theirs else theirs | {name: own[name] for name in storage}
+            for own, theirs in zip(self.param_groups, saved["param_groups"], strict=True)
+        ]
+        return saved | {"param_groups": groups}
 
 
 class NAdam(Optimizer):

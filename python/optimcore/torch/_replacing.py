@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules import module as every_module
 
 from ._group_norm import GroupNorm, group_norm
 
@@ -50,9 +49,9 @@ class FusedSequential(nn.Sequential):
 class FusedSiLU(nn.Module):
     """In place of a block's SiLU, which its norms now apply. Time embeddings still need it."""
 
-    def __init__(self, original: nn.SiLU, norms: tuple[str, ...]) -> None:
+    def __init__(self, original: nn.SiLU) -> None:
         super().__init__()
-        self.original, self.norms = original, norms
+        self.original = original
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return self.original(input) if input.dim() == 2 else input
@@ -64,8 +63,6 @@ def _is_unobserved(layer: nn.Module) -> bool:
         or layer._forward_pre_hooks
         or layer._backward_hooks
         or layer._backward_pre_hooks
-        or every_module._global_forward_hooks
-        or every_module._global_forward_pre_hooks
         or "forward" in layer.__dict__
     )
 
@@ -87,8 +84,8 @@ def _fuse_block(block: nn.Module, uses: Counter[int]) -> None:
     norms, activation = [getattr(block, name) for name in names], getattr(block, activation_name)
     if all(_can_fuse(norm, activation) and uses[id(norm)] == 1 for norm in norms):
         for norm in norms:
-            norm.activation = "silu"
-        setattr(block, activation_name, FusedSiLU(activation, names).train(activation.training))
+            norm.activation, norm._took_activation = "silu", True
+        setattr(block, activation_name, FusedSiLU(activation).train(activation.training))
 
 
 def replace_group_norm(model: Any, fuse_activation: bool = False) -> Any:
@@ -124,10 +121,9 @@ def restore_group_norm(model: Any) -> Any:
             module.__class__ = nn.Sequential
         for name, child in list(module._modules.items()):
             if type(child) is FusedSiLU:
-                for norm in child.norms:
-                    getattr(module, norm).activation = None
                 setattr(module, name, child.original)
-    for module in model.modules():
+        if vars(module).pop("_took_activation", False):
+            module.activation = None
         if type(module) is GroupNorm and module.activation is None:
             module.__class__ = nn.GroupNorm
     return model

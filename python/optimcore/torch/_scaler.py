@@ -27,20 +27,25 @@ class SupportsAmpScaling:
         self._own_step = own_step
 
     def __get__(self, optimizer: Any, owner: type) -> bool:
-        if optimizer is None or optimizer.defaults.get("fused") is False:
+        if optimizer is None:
             return False
+        fused = optimizer.defaults.get("fused")
         scaler, given = _asking_scaler()
         # A subclass with its own `unscale_`, such as FSDP's, agrees on a skip across ranks there.
-        if given is optimizer and type(scaler).unscale_ is torch.amp.GradScaler.unscale_:
+        is_direct = given is optimizer and type(scaler).unscale_ is torch.amp.GradScaler.unscale_
+        if is_direct and fused is not False:
             step = inspect.unwrap(optimizer.step)
             if getattr(step, "__func__", step) is self._own_step:
                 return True
-        # A scaler refuses to unscale float16 gradients.
+        if fused and (given is None or given is optimizer):
+            return True
+        # A scaler would raise rather than unscale float16 gradients.
         dtypes = (param.dtype for group in optimizer.param_groups for param in group["params"])
-        always = bool(optimizer.defaults.get("fused")) or torch.float16 in dtypes
-        if always and given is not None and given is not optimizer:
+        if (fused is False and not is_direct) or torch.float16 not in dtypes:
+            return False
+        if given is not None and given is not optimizer:
             vars(optimizer)[_WRAPPER] = given
-        return always
+        return True
 
 
 def _asking_scaler() -> tuple[Any, Any]:
@@ -56,7 +61,7 @@ def _asking_scaler() -> tuple[Any, Any]:
 def handed_over(attributes: dict[str, Any]) -> tuple[Array | None, Array | None]:
     """The `grad_scale` and `found_inf` that a scaler has set, given an optimizer's `vars`."""
     if _WRAPPER in attributes:
-        attributes = attributes | vars(attributes.pop(_WRAPPER))
+        attributes = attributes | vars(attributes[_WRAPPER])
     if "grad_scale" not in attributes and "found_inf" not in attributes:
         return None, None
     return _single(attributes.get("grad_scale")), _single(attributes.get("found_inf"))
