@@ -5,11 +5,11 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from compressed_state import check_steps, moments_of
 from hypothesis import given
 from hypothesis import strategies as st
 
 import optimcore as oc
+from compressed_state import check_steps, moments_of
 from layouts import ODD_LENGTHS, guarded_view, shapes
 from libraries import (
     BF16,
