@@ -4,6 +4,7 @@ DTensors are sharded over two ranks of torch's fake process group, whose collect
 """
 
 import argparse
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -134,6 +135,7 @@ def milliseconds(case: Case, count: int, device: str) -> float:
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     call = case(count, device)
     repeats = REPEATS if isinstance(call, Repeatable) else 1
+    gc.collect()  # Or the call might pay for what its preparation left.
     for _ in range(3 if repeats > 1 else 0):
         call()
     wait()

@@ -194,6 +194,7 @@ EIGHT_BIT_PEERS: dict[str, tuple[str, str, dict[str, Any]]] = {
 
 def eight_bit_adamw(package: str, params: Any, **options: Any) -> Any:
     module, name, own = EIGHT_BIT_PEERS[package]
+    params = [param.requires_grad_() for param in params]  # flashoptim skips any other.
     return getattr(importlib.import_module(module), name)(params, **options, **own)
 
 

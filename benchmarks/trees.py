@@ -14,12 +14,16 @@ OPERATIONS = steps.OPERATIONS | gradients.OPERATIONS
 PEERS = sorted({c for operation in OPERATIONS.values() for c in operation.contenders} - {OURS})
 
 
+def as_torch(result: Tensor) -> Tensor:
+    return result.detach() if torch.is_tensor(result) else torch.from_dlpack(result)
+
+
 def first_call_error(contender: Contender, expected: list[Tensor], device: str) -> float:
     """The largest error of any element, relative to the largest value of its tensor."""
     results = contender.call()
     wait(results, device)
     errors = [
-        (torch.from_dlpack(result).double() - right).abs().max() / right.abs().max()
+        (as_torch(result).double() - right).abs().max() / right.abs().max()
         for result, right in zip(probes(results), probes(expected), strict=True)
     ]
     return float(torch.stack(errors).max())

@@ -1,6 +1,7 @@
 // What a Workspace keeps between calls.
 #pragma once
 
+#include <exception>
 #include <memory>
 #include <vector>
 
@@ -12,7 +13,7 @@ namespace detail {
 class Engine;
 
 /// What a dry run throws once all its checks have passed.
-struct DryRunPassed {};
+struct DryRunPassed : std::exception {};
 }  // namespace detail
 
 struct Workspace::Contents {

@@ -16,7 +16,7 @@ void bind_parameter(Engine& engine, Checker& check, std::size_t i, const Paramet
   // The engine checks everything else about a view.
   const auto formed = [&](Name name, const Tensor& tensor) -> const Tensor& {
     if (tensor.strides.size() != tensor.shape.size()) check.valid(name, tensor);
-    return tensor;
+    return tensor;  // NOLINT(bugprone-return-const-ref-from-parameter): never a temporary.
   };
   ParameterRecord& record = engine.record(i);
   engine.bind(record.weight, formed({"params", i}, param.value));

@@ -104,7 +104,7 @@ class Optimizer:
             found = self._engine.step(
                 grads, self._defaults, self._overrides, self._shared, grad_scale, grad_norm
             )
-        return StepInfo(*found)
+        return tuple.__new__(StepInfo, found)  # Its own constructor shows in a small step.
 
     @property
     def groups(self) -> list[Group]:

@@ -52,7 +52,7 @@ TEST_CASE("different rules share one clip and one skip") {
 TEST_CASE("a step can write the update and leave the weight") {
   const auto update_under = [](const auto& options, std::size_t size) {
     const Weight weight(std::vector<float>(size, 1e9F), std::vector<float>(size, 2));
-    const Array<float> update{std::vector<float>(size)};
+    Array<float> update{std::vector<float>(size)};
     const oc::Context context;
     detail::Checker check("test", context);
     detail::Engine engine;

@@ -26,11 +26,7 @@ def draw(device, dtype=torch.float64):
 
 
 @activations
-@pytest.mark.parametrize("least_to_train", [0, 2**22])
-def test_every_layout_and_every_subset_of_gradients(
-    device, activation, monkeypatch, least_to_train
-):
-    monkeypatch.setattr(ot._group_norm, "_LEAST_TO_TRAIN", least_to_train)
+def test_every_layout_and_every_subset_of_gradients(device, activation):
     x, weight, bias, dy = draw(device)
     for own, upstream, *roles in product(
         FORMATS, FORMATS, [False, True], *[[None, False, True]] * 2
@@ -108,3 +104,15 @@ def test_replacing_a_models_layers_under_autocast(device):
     assert_close(ours, theirs, rtol=0.05, atol=0.3)
     with pytest.raises(ValueError, match="activation"):
         ot.GroupNorm(2, 8, activation="relu")
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+def test_only_replaced_layers_leave_host_bound_training_to_torch(device, monkeypatch, fuse):
+    if device == "cpu":
+        monkeypatch.setattr(ot._group_norm, "_is_host_bound", lambda *_: True)
+    x = draw(device, torch.float32)[0].requires_grad_()
+    stock = nn.Sequential(nn.GroupNorm(3, 6), nn.SiLU()).to(device)
+    expected = stock(x)
+    assert_close(ot.replace_group_norm(stock, fuse)(x), expected, rtol=0, atol=0)
+    assert "NativeGroupNorm" in stock[0](x).grad_fn.name()
+    assert "Eager" in ot.GroupNorm(3, 6).to(device)(x).grad_fn.name()

@@ -1,6 +1,6 @@
 """Group norm under autograd and torch.compile."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch.autograd import forward_ad
@@ -14,8 +14,7 @@ from ._shards import is_dtensor
 
 _TORCH: Any = library_of(Torch)
 _PLAIN = (torch.Tensor, torch.nn.Parameter, type(None))
-#: On a GPU, training on fewer elements is bound by the host, where an autograd function in Python
-#: costs about 70 µs more than torch's own. Measured on diffusers' UNets with an H100.
+#: On a GPU, training on fewer elements is bound by the host, and torch's own layer costs that less.
 _LEAST_TO_TRAIN = 2**22
 
 
@@ -191,8 +190,7 @@ def group_norm(
 
     The result has the input's layout and dtype, also under autocast. Statistics are taken in at
     least float32. Under tracers, exporters and transforms other than `torch.compile`, and in a
-    backward pass that is differentiated again, torch's own operations do the work. They also
-    train on small, contiguous CUDA tensors, where the host's time is all that counts.
+    backward pass that is differentiated again, torch's own operations do the work.
     """
     if activation not in (None, "silu"):
         raise ValueError(f"group_norm: activation must be None or 'silu', got {activation!r}")
@@ -211,21 +209,18 @@ def group_norm(
     weight, bias = _widened(input, weight, bias)
     if not torch.is_grad_enabled():
         return _core.group_norm(input, num_groups, weight, bias, eps, activation, 1, None, False)
-    if _is_host_bound(input, weight, bias):
-        y = torch.group_norm(input, num_groups, weight, bias, eps)
-        return functional.silu(y) if activation else y
     return _Eager.apply(input, num_groups, weight, bias, eps, activation)
 
 
-def _is_host_bound(x: Array, weight: Array | None, bias: Array | None) -> bool:
-    """Whether torch's own would train faster. Where it must copy or cast, it would not."""
+def _is_host_bound(x: Array, weight: Array | None) -> bool:
+    """Whether torch's own layer would train faster. Where it must cast, it would not."""
     return bool(
-        x.is_cuda
+        torch.is_grad_enabled()
+        and not torch.compiler.is_compiling()
+        and type(x) is torch.Tensor
+        and x.is_cuda
         and x.numel() < _LEAST_TO_TRAIN
-        and weight is not None
-        and bias is not None
-        and x.dtype == weight.dtype == bias.dtype
-        and x.is_contiguous()
+        and (weight is None or weight.dtype == x.dtype)
         and not torch.is_autocast_enabled()
         and not torch.cuda.is_current_stream_capturing()
     )
@@ -247,6 +242,8 @@ class GroupNorm(torch.nn.GroupNorm):
 
     __constants__: ClassVar = [*torch.nn.GroupNorm.__constants__, "activation"]
     activation: Activation = None
+    #: Its model then accepts torch's output, which on CUDA is contiguous whatever the input.
+    _was_torchs = False
 
     def __init__(self, *args: Any, activation: Activation = None, **options: Any) -> None:
         if activation not in (None, "silu"):
@@ -258,9 +255,15 @@ class GroupNorm(torch.nn.GroupNorm):
         if torch.jit.is_scripting():
             y = functional.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
             return y if self.activation is None else functional.silu(y)
-        return group_norm(
-            input, self.num_groups, self.weight, self.bias, self.eps, activation=self.activation
-        )
+        return self._normalize(input, self.activation)
+
+    @torch.jit.unused
+    def _normalize(self, x: torch.Tensor, activation: str | None) -> torch.Tensor:
+        arguments = x, self.num_groups, self.weight, self.bias, self.eps
+        if self._was_torchs and _is_host_bound(x, self.weight):
+            y = torch.group_norm(*arguments)
+            return functional.silu(y) if activation else y
+        return group_norm(*arguments, activation=cast(Activation, activation))
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, activation={self.activation}"

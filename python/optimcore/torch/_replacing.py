@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ._group_norm import GroupNorm, group_norm
+from ._group_norm import GroupNorm
 
 #: diffusers' classes in which only a SiLU sees these norms' output: the norms, and that SiLU.
 _OUTPUT_NORM = (("conv_norm_out",), "conv_act")
@@ -36,9 +36,7 @@ class FusedSequential(nn.Sequential):
         while i < len(layers):
             norm = layers[i]
             if i + 1 < len(layers) and _can_fuse(norm, layers[i + 1]):
-                x = group_norm(
-                    x, norm.num_groups, norm.weight, norm.bias, norm.eps, activation="silu"
-                )
+                x = norm._normalize(x, "silu")
                 i += 2
             else:
                 x = norm(x)
@@ -102,6 +100,7 @@ def replace_group_norm(model: Any, fuse_activation: bool = False) -> Any:
     for module in modules:
         if type(module) is nn.GroupNorm:
             module.__class__ = GroupNorm
+            module._was_torchs = True
     uses = Counter(id(child) for module in modules for child in module._modules.values())
     for module in modules if fuse_activation else ():
         layers = list(module._modules.values())
