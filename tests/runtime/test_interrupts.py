@@ -16,6 +16,14 @@ import optimcore.torch as ot
 PACKAGE = str(Path(oc.__file__).parent)
 
 
+@pytest.fixture(autouse=True)
+def _usual_handler():
+    """A process that was started in the background ignores the signal."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def is_interrupted(call, line):
     """Sends the signal when `call` comes to its `line`th line in optimcore, if it has so many."""
     lines = itertools.count()
