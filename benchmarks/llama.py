@@ -15,6 +15,8 @@ import transformers
 
 import optimcore.torch
 
+from . import muon
+from .networks import on_parameters
 from .operation import OURS, Contender, Tensor, is_installed
 from .steps import EIGHT_BIT_PEERS, eight_bit_adamw
 from .timing import median_seconds
@@ -30,12 +32,17 @@ CONFIG = transformers.LlamaConfig(
     use_cache=False,
 )
 BATCHES = [(1, 512), (4, 2048)]
+MUON = partial(optimcore.torch.Muon, max_grad_norm=1.0)
 #: Ours clips in its own step, and torch clips for the others.
 OPTIMIZERS: dict[str, Callable[..., Any] | None] = {
     "torch-none": None,
-    "torch-fused": partial(torch.optim.AdamW, fused=True),
-    OURS: partial(optimcore.torch.AdamW8bit, max_grad_norm=1.0),
-    **{package: partial(eight_bit_adamw, package) for package in EIGHT_BIT_PEERS},
+    "torch-fused": on_parameters(torch.optim.AdamW, fused=True),
+    OURS: on_parameters(optimcore.torch.AdamW8bit, max_grad_norm=1.0),
+    **{package: on_parameters(partial(eight_bit_adamw, package)) for package in EIGHT_BIT_PEERS},
+    "torch-muon": muon.for_model(muon.TorchMuonAndAdamW),
+    # This keeps what torch's does: bfloat16 state and no master.
+    f"{OURS}-muon": muon.for_model(MUON, state_dtype="bfloat16", weight_update="stochastic"),
+    f"{OURS}-muon-master": muon.for_model(MUON),
 }
 
 
@@ -44,12 +51,12 @@ def measure(name: str) -> str:
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16)
     params, make = list(model.parameters()), OPTIMIZERS[name]
-    opt = make and make(params, lr=1e-4)
+    opt = make and make(model, lr=1e-4)
 
     def step(tokens: Tensor) -> list[Tensor]:
         loss = model(tokens, labels=tokens).loss
         loss.backward()
-        if opt and name != OURS:
+        if opt and not name.startswith(OURS):
             torch.nn.utils.clip_grad_norm_(params, 1.0)
         if opt:
             opt.step()
@@ -76,7 +83,7 @@ def main() -> None:
     print(f"Batches of {BATCHES} tokens. torch-none is the forward and backward passes alone.")
     for name in filter(is_installed, OPTIMIZERS):
         if peers is None or name in (*peers, OURS):
-            print(f"{name:13} {measure(name)}", flush=True)
+            print(f"{name:21} {measure(name)}", flush=True)
             gc.collect()
 
 

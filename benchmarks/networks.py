@@ -1,5 +1,6 @@
 """Networks for the benchmarks that train. Each maps a batch to its loss."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,13 +30,13 @@ class Transformer(nn.Module):
         self, words: int = 50257, length: int = 1024, width: int = 768, depth: int = 12
     ) -> None:
         super().__init__()
-        self.words = nn.Parameter(0.02 * torch.randn(words, width))
-        self.places = nn.Parameter(0.02 * torch.randn(length, width))
+        self.token_embedding = nn.Parameter(0.02 * torch.randn(words, width))
+        self.position_embedding = nn.Parameter(0.02 * torch.randn(length, width))
         self.blocks = nn.Sequential(*(Block(width) for _ in range(depth)), nn.LayerNorm(width))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        x = nn.functional.embedding(tokens[:, :-1], self.words) + self.places[: tokens.shape[1] - 1]
-        logits = self.blocks(x) @ self.words.T
+        x = nn.functional.embedding(tokens[:, :-1], self.token_embedding)
+        logits = self.blocks(x + self.position_embedding[: x.shape[1]]) @ self.token_embedding.T
         return nn.functional.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
 
 
@@ -88,3 +89,8 @@ class UNet(nn.Module):
         for layers in self.up:
             x = layers(torch.cat([nn.functional.interpolate(x, scale_factor=2), skipped.pop()], 1))
         return nn.functional.mse_loss(self.last(x).float(), images)
+
+
+def on_parameters(make: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """A maker of an optimizer for a model, from one for a list of parameters."""
+    return lambda model, lr: make(list(model.parameters()), lr=lr, **options)

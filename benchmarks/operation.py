@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from .workloads import Shape
+from .workloads import MODELS, Shape
 
 Tensor: TypeAlias = Any
 OURS = "optimcore"
@@ -63,6 +63,8 @@ class Operation:
     tolerance: float = 1e-4
     #: The last model that it is run on unless one is asked for.
     largest: str = "llama_1b"
+    #: The shapes that it takes from the model of this name.
+    shapes_of: Callable[[str], list[Shape]] = lambda model: MODELS[model]()
 
 
 @dataclass(frozen=True)

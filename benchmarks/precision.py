@@ -16,18 +16,26 @@ import torch
 
 import optimcore.torch
 
-from .networks import Transformer
+from . import muon
+from .networks import Transformer, on_parameters
 from .operation import Tensor
 
 STEPS, BATCH, LENGTH, LR, SEEDS = 2000, 32, 128, 1e-3, 3
-TORCH = partial(torch.optim.AdamW, fused=True, capturable=True)
-STOCHASTIC = partial(optimcore.torch.AdamW, weight_update="stochastic")
+ADAMW = partial(optimcore.torch.AdamW, weight_decay=0.1)
+TORCH = on_parameters(torch.optim.AdamW, weight_decay=0.1, fused=True, capturable=True)
+BFLOAT16, INT8 = ({"weight_update": "stochastic", "state_dtype": s} for s in ("bfloat16", "int8"))
 RUNS: dict[str, tuple[Any, Callable[..., Any]]] = {
     "float32, torch": (torch.float32, TORCH),
-    "master weights": (torch.bfloat16, optimcore.torch.AdamW),
-    "bfloat16 state": (torch.bfloat16, partial(STOCHASTIC, state_dtype="bfloat16")),
-    "int8 state": (torch.bfloat16, partial(STOCHASTIC, state_dtype="int8")),
+    "master weights": (torch.bfloat16, on_parameters(ADAMW)),
+    "bfloat16 state": (torch.bfloat16, on_parameters(ADAMW, **BFLOAT16)),
+    "int8 state": (torch.bfloat16, on_parameters(ADAMW, **INT8)),
     "bfloat16, torch": (torch.bfloat16, TORCH),
+}
+MUON_RUNS: dict[str, tuple[Any, Callable[..., Any]]] = {
+    "float32": (torch.float32, muon.for_model(optimcore.torch.Muon)),
+    "master weights": (torch.bfloat16, muon.for_model(optimcore.torch.Muon)),
+    "int8 state": (torch.bfloat16, muon.for_model(optimcore.torch.Muon, **INT8)),
+    "float32, torch": (torch.float32, muon.for_model(muon.TorchMuonAndAdamW)),
 }
 
 
@@ -47,21 +55,24 @@ def windows(text: Tensor, starts: Tensor) -> Tensor:
     return text[starts[..., None] + torch.arange(LENGTH + 1, device="cuda")]
 
 
-def train(name: str, seed: int, text: Tensor, held_out: Tensor) -> tuple[list[float], float]:
+def train(
+    dtype: Any, make: Callable[..., Any], seed: int, text: Tensor, held_out: Tensor
+) -> tuple[list[float], float]:
     """The validation loss every 100 steps, and the bytes held for each weight."""
-    dtype, make = RUNS[name]
     torch.manual_seed(seed)
     model = Transformer(256, LENGTH, 256, 4).to("cuda", dtype)
     batches = windows(text, torch.randint(len(text) - LENGTH, (STEPS, BATCH)).cuda())
     validation = windows(held_out, torch.linspace(0, len(held_out) - 2 * LENGTH, 512).long().cuda())
     batch, lr = batches[0].clone(), torch.zeros((), device="cuda")
-    opt = make(model.parameters(), lr=lr, weight_decay=0.1)
+    opt = make(model, lr=lr)
+    can_capture = not isinstance(opt, muon.TorchMuonAndAdamW)
 
     def step() -> None:
-        opt.zero_grad()
+        model.zero_grad()
         model(batch).backward()
         optimcore.torch.clip_grad_norm_(model.parameters(), 1.0)
-        opt.step()
+        if can_capture or not torch.cuda.is_current_stream_capturing():
+            opt.step()
 
     step()  # This makes the state. At a learning rate of zero no weight moves.
     graph = torch.cuda.CUDAGraph()
@@ -70,8 +81,13 @@ def train(name: str, seed: int, text: Tensor, held_out: Tensor) -> tuple[list[fl
     losses = []
     for number in range(1, STEPS + 1):
         batch.copy_(batches[number - 1])
-        lr.fill_(LR * min(number / 100, 1 - 0.9 * number / STEPS))
+        rate = LR * min(number / 100, 1 - 0.9 * number / STEPS)
+        lr.fill_(rate)
         graph.replay()
+        if not can_capture:
+            for group in opt.param_groups:
+                group["lr"] = rate
+            opt.step()
         if number % 100 == 0:
             with torch.no_grad():
                 losses.append(float(model(validation)))
@@ -82,13 +98,14 @@ def train(name: str, seed: int, text: Tensor, held_out: Tensor) -> tuple[list[fl
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.precision", description=__doc__)
     parser.add_argument("--json", type=Path, help="also write the curves here")
-    path = parser.parse_args().json
+    parser.add_argument("--muon", action="store_true", help="train with Muon, and not AdamW")
+    args = parser.parse_args()
     torch.set_float32_matmul_precision("high")
     torch.cuda.set_stream(torch.cuda.Stream())
     text, held_out = texts()
     curves = {}
-    for name in RUNS:
-        results = [train(name, seed, text, held_out) for seed in range(SEEDS)]
+    for name, run in (MUON_RUNS if args.muon else RUNS).items():
+        results = [train(*run, seed, text, held_out) for seed in range(SEEDS)]
         curves[name] = [losses for losses, _ in results]
         finals = [losses[-1] for losses in curves[name]]
         print(
@@ -96,8 +113,8 @@ def main() -> None:
             f"loss {statistics.mean(finals):.4f}, seeds",
             *(f"{x:.4f}" for x in finals),
         )
-    if path:
-        path.write_text(json.dumps(curves))
+    if args.json:
+        args.json.write_text(json.dumps(curves))
 
 
 if __name__ == "__main__":

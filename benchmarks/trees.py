@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import torch
 
-from . import gradients, steps
+from . import gradients, muon, steps
 from .operation import OURS, Contender, Data, Row, Tensor, is_installed, probes
 from .timing import median_seconds, plain_copy, wait
 from .workloads import MODELS
 
-OPERATIONS = steps.OPERATIONS | gradients.OPERATIONS
+OPERATIONS = steps.OPERATIONS | muon.OPERATIONS | gradients.OPERATIONS
 PEERS = sorted({c for operation in OPERATIONS.values() for c in operation.contenders} - {OURS})
 
 
@@ -38,7 +38,7 @@ def measure(
     copy, copied = plain_copy(device)
     fitting = list(MODELS)[: list(MODELS).index(operation.largest) + 1]
     for model in models or fitting[: None if device == "cuda" else 4]:
-        data = Data(MODELS[model](), device, operation.dtype)
+        data = Data(operation.shapes_of(model), device, operation.dtype)
         expected = operation.expected(data)
         seconds: dict[str, float] = {}
         errors: dict[str, float] = {}

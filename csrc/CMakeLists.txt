@@ -17,6 +17,9 @@ set(simd_sources ${sources})
 list(FILTER cuda_sources INCLUDE REGEX "\\.cu$")
 list(FILTER simd_sources INCLUDE REGEX "_simd\\.cpp$")
 list(REMOVE_ITEM sources ${cuda_sources} ${simd_sources})
+set(hopper_sources ${cuda_sources})
+list(FILTER hopper_sources INCLUDE REGEX "_sm90a\\.cu$")
+list(REMOVE_ITEM cuda_sources ${hopper_sources})
 
 if(OPTIMCORE_PYTHON)
   set(BUILD_SHARED_LIBS OFF)
@@ -25,7 +28,8 @@ add_library(optimcore ${sources})
 add_library(optimcore::optimcore ALIAS optimcore)
 target_compile_features(optimcore PUBLIC cxx_std_20)
 target_include_directories(optimcore PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
-target_link_libraries(optimcore PRIVATE $<BUILD_INTERFACE:optimcore_private> OpenMP::OpenMP_CXX)
+target_link_libraries(optimcore PRIVATE $<BUILD_INTERFACE:optimcore_private> OpenMP::OpenMP_CXX
+                                        ${CMAKE_DL_LIBS})
 
 function(add_instruction_set name)
   add_library(optimcore_${name} OBJECT ${simd_sources})
@@ -47,12 +51,18 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT OPTIMCORE_SANITIZE)
 endif()
 
 if(OPTIMCORE_WITH_CUDA)
-  target_sources(optimcore PRIVATE ${cuda_sources})
+  # Instructions that only Hopper has need a target of their own, whatever else is built for.
+  add_library(optimcore_hopper OBJECT ${hopper_sources})
+  target_link_libraries(optimcore_hopper PRIVATE optimcore_private)
+  target_compile_options(optimcore_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)
+  set_target_properties(optimcore_hopper PROPERTIES CUDA_STANDARD 20 CUDA_ARCHITECTURES OFF)
+
+  target_sources(optimcore PRIVATE ${cuda_sources} $<TARGET_OBJECTS:optimcore_hopper>)
   set_target_properties(optimcore PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY None
                                              CUDA_RESOLVE_DEVICE_SYMBOLS OFF LINKER_LANGUAGE CXX)
   target_link_libraries(optimcore PRIVATE CUDA::cudart_static)
   # float32 division and square root are good to 2 ulp, and have no slow path for tiny values.
-  target_compile_options(optimcore PRIVATE
+  target_compile_options(optimcore_private INTERFACE
     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--fmad=false;--prec-div=false;--prec-sqrt=false;-Xfatbin=-compress-all>")
 endif()
 

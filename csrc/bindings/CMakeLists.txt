@@ -19,6 +19,8 @@ endif()
 set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 7)
 # Our CUDA runtime must not be confused with the ones that other libraries bring.
 target_link_options(_core PRIVATE "$<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>")
+# Where NVIDIA's wheels put cuBLAS, for CUDA 13 and 12.
+set_property(TARGET _core PROPERTY INSTALL_RPATH $ORIGIN/../nvidia/cu13/lib $ORIGIN/../nvidia/cublas/lib)
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME python)
 install(TARGETS _core DESTINATION optimcore)
 
@@ -29,5 +31,5 @@ if(OPTIMCORE_BUNDLE_OPENMP)
   file(REAL_PATH ${runtime} runtime)
   install(FILES ${runtime} DESTINATION optimcore/lib RENAME libgomp.so.1)
   install(FILES ${PROJECT_SOURCE_DIR}/third_party/README.md DESTINATION optimcore/lib)
-  set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN/lib)
+  set_property(TARGET _core APPEND PROPERTY INSTALL_RPATH $ORIGIN/lib)
 endif()

@@ -28,6 +28,7 @@ class Backend {
   bool is_cuda() const { return device_.is_cuda(); }
   int threads() const { return threads_; }
   void* stream() const { return context_.stream; }
+  const Context& context() const { return context_; }
 
   /// Memory for work on this stream, from the context's allocator or else the default one.
   std::shared_ptr<void> allocate(std::size_t bytes) const;
@@ -49,9 +50,6 @@ class Backend {
     }
     return is_cuda();
   }
-
- protected:
-  const Context& context() const { return context_; }
 
  private:
   cpu::FloatMode mode_;

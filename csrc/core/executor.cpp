@@ -4,7 +4,6 @@
 #include <limits>
 #include <utility>
 
-#include "core/workspace.h"
 #include "optimcore/errors.h"
 
 namespace optimcore {
@@ -59,13 +58,14 @@ std::size_t Executor::lay_out(std::vector<char>& image) {
   return size;
 }
 
-Workspace::Contents* Executor::fit_workspace(std::size_t bytes) const {
+Executor::Block* Executor::fit_workspace(Block Workspace::Contents::* which,
+                                         std::size_t bytes) const {
   if (context().workspace == nullptr) return nullptr;
   // A graph must bring its own tables and scratch, as it may be replayed at any time.
   std::optional<std::uint64_t> stream = 0;
   on_cuda([&](auto handle) { stream = cuda::identity_unless_capturing(handle); });
   if (!stream) return nullptr;
-  Workspace::Contents& kept = context().workspace->contents();
+  Block& kept = context().workspace->contents().*which;
   if (kept.bytes < bytes || kept.device != device() || kept.stream != *stream) {
     kept.memory = context().allocate ? allocate(bytes) : allocate_lasting(bytes);
     kept.bytes = bytes;
@@ -76,13 +76,19 @@ Workspace::Contents* Executor::fit_workspace(std::size_t bytes) const {
   return &kept;
 }
 
+char* Executor::allocate_large(std::size_t bytes) {
+  Block* kept = context().allocate ? nullptr : fit_workspace(&Workspace::Contents::large, bytes);
+  large_memory_ = kept != nullptr ? kept->memory : allocate(bytes);
+  return static_cast<char*>(large_memory_.get());
+}
+
 void Executor::commit() {
   if (context().workspace != nullptr && context().workspace->contents().dry_run)
     throw DryRunPassed{};
   thread_local std::vector<char> spare;
   std::vector<char> image = std::move(spare);
   const std::size_t size = lay_out(image);
-  Workspace::Contents* kept = size > 0 ? fit_workspace(size) : nullptr;
+  Block* kept = size > 0 ? fit_workspace(&Workspace::Contents::tables, size) : nullptr;
   if (size > 0) memory_ = kept != nullptr ? kept->memory : allocate(size);
 
   char* memory = static_cast<char*>(memory_.get());

@@ -11,6 +11,7 @@
 #include "backend/cuda/drivers.h"
 #include "core/backend.h"
 #include "core/unit_list.h"
+#include "core/workspace.h"
 
 namespace optimcore::detail {
 
@@ -72,6 +73,10 @@ class Executor : public Backend {
 
   static void check_chunk_count(std::int64_t chunks);
 
+  /// Large scratch, whose address is known before `commit`. A workspace keeps it only if it is not
+  /// from the caller's allocator, which can put it to other uses between calls.
+  char* allocate_large(std::size_t bytes);
+
   void commit();
 
   template <class K>
@@ -85,11 +90,15 @@ class Executor : public Backend {
   /// Leaves each entry's totals in `sums.per_entry`, after the context's reduce hook.
   template <class K>
   void reduce(const K& kernel, const Pass<K::kOperands>& pass, const Sums& sums) const {
+    reduce_locally(kernel, pass, sums);
+    if (pass.chunk_count > 0) combine_shards<K>(pass, sums);
+  }
+
+  template <class K>
+  void reduce_locally(const K& kernel, const Pass<K::kOperands>& pass, const Sums& sums) const {
     if (pass.chunk_count == 0) return;
-    if (!on_cuda([&](auto stream) { cuda::reduce(kernel, pass, sums, stream); })) {
-      cpu::reduce(kernel, pass, sums, {0, pass.entry_count}, {threads(), pass.elements});
-    }
-    combine_shards<K>(pass, sums);
+    if (on_cuda([&](auto stream) { cuda::reduce(kernel, pass, sums, stream); })) return;
+    cpu::reduce(kernel, pass, sums, {0, pass.entry_count}, {threads(), pass.elements});
   }
 
   template <class K>
@@ -113,6 +122,8 @@ class Executor : public Backend {
   }
 
  private:
+  using Block = Workspace::Contents::Block;
+
   struct Section {
     void* pointer;       ///< The caller's variable.
     const void* source;  ///< Null for scratch.
@@ -149,15 +160,15 @@ class Executor : public Backend {
 
   /// Gives each section its offset, copies the tables to upload, and returns the size of all.
   std::size_t lay_out(std::vector<char>& image);
-  /// The context's workspace, with at least `bytes` of memory, if this call can use it.
-  Workspace::Contents* fit_workspace(std::size_t bytes) const;
+  /// That block of the context's workspace, with at least `bytes`, if this call can use it.
+  Block* fit_workspace(Block Workspace::Contents::* which, std::size_t bytes) const;
   void declare(void* pointer, const void* source, std::size_t bytes) {
     sections_.push_back({pointer, source, bytes});
   }
 
   std::vector<Section> sections_;
   std::list<std::vector<std::uint32_t>> tables_;
-  std::shared_ptr<void> memory_;
+  std::shared_ptr<void> memory_, large_memory_;
 };
 
 }  // namespace optimcore::detail

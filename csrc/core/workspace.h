@@ -17,11 +17,14 @@ struct DryRunPassed : std::exception {};
 }  // namespace detail
 
 struct Workspace::Contents {
-  std::shared_ptr<void> memory;
-  std::size_t bytes = 0;
-  Device device;
-  std::uint64_t stream = 0;    ///< The identity of the only stream that has used `memory`.
-  std::vector<char> uploaded;  ///< What `memory` starts with, on CUDA.
+  struct Block {
+    std::shared_ptr<void> memory;
+    std::size_t bytes = 0;
+    Device device;
+    std::uint64_t stream = 0;    ///< The identity of the only stream that has used `memory`.
+    std::vector<char> uploaded;  ///< What `memory` starts with, on CUDA.
+  };
+  Block tables, large;
 
   std::shared_ptr<detail::Engine> engine;  ///< For the public `step`.
 

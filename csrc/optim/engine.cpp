@@ -20,13 +20,16 @@ void Engine::begin() {
   declarations_.clear();
   labels_.clear();
   selected_.clear();
+  exchange_ = nullptr;
 }
 
 std::uint32_t Engine::add_group(const Hyperparameters& group, std::size_t label) {
   declarations_.push_back(cache_.declaration(group));
   labels_.push_back(label);
   groups_.push_back(group);
-  return static_cast<std::uint32_t>(groups_.size() - 1);
+  const auto number = static_cast<std::uint32_t>(groups_.size() - 1);
+  if (group.schema().fallback != nullptr) add_group(group.fallback(), label);
+  return number;
 }
 
 void Engine::move_gradient(CachedTensor& cached, void* data) {
@@ -55,12 +58,12 @@ void Engine::choose_slots(Checker& check, std::size_t position, std::uint32_t gr
 }
 
 std::shared_ptr<const Slots> Engine::slots_for(const Hyperparameters& group, const Tensor& weight) {
-  return cache_.slots(*cache_.declaration(group), cache_.layout(weight));
+  return cache_.slots(*cache_.declaration(group.for_shape(weight.shape)), cache_.layout(weight));
 }
 
 void Engine::step(Checker& check, const StepOptions& options, const Context& context, Part part) {
   if (!reuse_plan(check, options)) make_plan(check, options);
-  StepInputs inputs{groups_, checked_clip(check, options), options.seed};
+  StepInputs inputs{check, groups_, checked_clip(check, options), options.seed, exchange_};
   for (std::size_t g = 0; g < groups_.size(); ++g) groups_[g].validate(check, labels_[g]);
   const bool measures =
       !options.grad_norm && (options.max_grad_norm || options.skip_nonfinite || options.norm_out);
@@ -111,13 +114,16 @@ bool Engine::follow_gradients() {
 }
 
 void Engine::choose_stages() {
-  const auto in_use = [&](const RuleStages& rule) {
-    return std::ranges::any_of(groups_,
-                               [&](auto& group) { return &group.schema() == rule.schema; });
-  };
-  std::erase_if(rules_, [&](const RuleStages& rule) { return !in_use(rule); });
-  for (const Hyperparameters& group : groups_) {
-    const Schema* schema = &group.schema();
+  std::vector<const Schema*> used;
+  for (const auto [position, group] : selected_) {
+    if (group != kIdle && std::ranges::count(used, &groups_[group].schema()) == 0)
+      used.push_back(&groups_[group].schema());
+  }
+  if (used.empty() && !groups_.empty())
+    used.push_back(&groups_[0].schema());  // It reports the step.
+  std::erase_if(rules_,
+                [&](const auto& rule) { return std::ranges::count(used, rule.schema) == 0; });
+  for (const Schema* schema : used) {
     if (std::ranges::find(rules_, schema, &RuleStages::schema) == rules_.end())
       rules_.push_back({schema, schema->make_stages()});
   }

@@ -22,15 +22,10 @@
 #include "core/aliasing.h"
 #include "core/tensor_list.h"
 #include "optim/metadata_cache.h"
+#include "optim/shards.h"
 #include "optimcore/step.h"
 
 namespace optimcore::detail {
-
-/// Where a local tensor lies within the whole one, so that it rounds as that would.
-struct Shard {
-  Dims whole_shape;
-  Dims offset;
-};
 
 struct ParameterRecord {
   CachedTensor weight, grad;
@@ -99,11 +94,14 @@ class Engine {
   void move_gradient(CachedTensor& cached, void* data);
 
   void set_shard(ParameterRecord& param, std::optional<Shard> shard);
+  /// For rules that need whole tensors of shards. It holds until the next `begin`.
+  void set_exchange(Exchange exchange) { exchange_ = std::move(exchange); }
 
   /// Adds a parameter, whose weight is bound, to the step. Returns whether its slots are new.
   bool select(Checker& check, std::size_t position, std::uint32_t group) {
-    selected_.push_back({static_cast<std::uint32_t>(position), group});
     const ParameterRecord& param = records_[position];
+    if (!groups_[group].takes(param.weight.layout->shape)) ++group;  // Its fallback comes next.
+    selected_.push_back({static_cast<std::uint32_t>(position), group});
     if (param.declaration_ == declarations_[group] && param.slots_layout_ == param.weight.layout)
       return false;
     choose_slots(check, position, group);
@@ -155,6 +153,7 @@ class Engine {
   std::vector<MetadataCache::Declaration*> declarations_;
   std::vector<std::size_t> labels_;
   std::vector<Selected> selected_;
+  Exchange exchange_;
 
   // The plan, and what it was made for.
   bool stale_ = true;

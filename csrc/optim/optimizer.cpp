@@ -34,9 +34,12 @@ Optimizer<Options>::Optimizer(std::span<const Tensor> weights, std::vector<Optio
   detail::MetadataCache cache;
   std::vector<std::shared_ptr<const detail::Slots>> slots;
   slots.reserve(params_.size());
-  for (const Parameter& param : params_)
-    slots.push_back(
-        cache.slots(*cache.declaration(checked[param.group]), cache.layout(param.value)));
+  for (std::size_t i = 0; i < params_.size(); ++i) {
+    const detail::Hyperparameters& group = checked[membership[i]];
+    group.check_shape(check, i, weights[i].shape);
+    slots.push_back(cache.slots(*cache.declaration(group.for_shape(weights[i].shape)),
+                                cache.layout(weights[i])));
+  }
   detail::PackedState state(detail::PackedState::Averages::packed);
   const std::size_t bytes = state.bytes_for(slots);
   const detail::Backend backend(check.device(), context_);

@@ -18,6 +18,18 @@ struct FieldCollector {
   void operator()(const char* name, const std::optional<double>& value, Range range) {
     add(name, Field::Type::optional_number, &value).range = range;
   }
+  void operator()(const char* name, const std::int64_t& value, Range range) {
+    add(name, Field::Type::integer, &value).range = range;
+  }
+  void operator()(const char* name, const std::optional<std::int64_t>& value, Range range) {
+    add(name, Field::Type::optional_integer, &value).range = range;
+  }
+  void operator()(const char* name, const NSCoefficients& value, Range range) {
+    add(name, Field::Type::ns_coefficients, &value).range = range;
+  }
+  void operator()(const char* name, const RowSplit& value, Range range) {
+    add(name, Field::Type::row_split, &value).range = range;
+  }
   void operator()(const char* name, const std::array<double, 2>& value, Range range) {
     add(name, Field::Type::pair, &value).range = range;
   }
@@ -25,11 +37,17 @@ struct FieldCollector {
     add(name, Field::Type::scalar, &value).range = range;
   }
   template <class Enum, std::size_t kCount>
-  void operator()(const char* name, const Enum& value, std::array<const char*, kCount> choices) {
+  void operator()(const char* name, const Enum& value, std::array<const char*, kCount> choices,
+                  std::optional<NoneIsFirst> none = {}) {
     static_assert(sizeof(Enum) == 1);
-    add(name, Field::Type::choice, &value).choices.assign(choices.begin(), choices.end());
+    Field& field = add(name, Field::Type::choice, &value);
+    field.choices.assign(choices.begin(), choices.end());
+    field.range.optional = none.has_value();
   }
   void operator()(const char* name, const bool& value) { add(name, Field::Type::flag, &value); }
+  void operator()(const char* name, const std::optional<bool>& value) {
+    add(name, Field::Type::optional_flag, &value);
+  }
 
  private:
   Field& add(const char* name, Field::Type type, const void* value) {
@@ -46,7 +64,8 @@ std::vector<Field> fields_of() {
   Rule::fields(o, field);
   field("maximize", o.maximize);
   field("weight_update", o.storage.weight_update, std::array{"master", "stochastic", "nearest"});
-  field("state_dtype", o.storage.state_dtype, std::array{"float32", "bfloat16", "int8"});
+  field("state_dtype", o.storage.state_dtype, std::array{"float32", "bfloat16", "int8"},
+        NoneIsFirst{});
   field("ema_decay", o.storage.ema_decay, kFraction);
   return field.fields;
 }
@@ -62,21 +81,40 @@ void declare_state(const Hyperparameters& group, StateDeclaration& out) {
   out.weight_update = o.storage.weight_update;
   out.state_dtype = o.storage.state_dtype;
   out.has_average = o.storage.ema_decay.has_value();
+  out.uses_count = Rule::kUsesCount;
+  out.least_rank = Rule::least_rank(o);
+}
+
+template <class Rule>
+Schema with_fallback(Schema schema) {
+  using Options = typename Rule::Options;
+  if constexpr (requires { Rule::fallback(Options{}); }) {
+    schema.least_rank = [](const Hyperparameters& group) {
+      return Rule::least_rank(group.as<Options>());
+    };
+    schema.fallback = [](const Hyperparameters& group) {
+      const auto other = Rule::fallback(group.as<Options>());
+      return Hyperparameters(schema_named(Rule::kFallback), other);
+    };
+    schema.misfit = [](const Hyperparameters& group, const Dims& shape) {
+      return Rule::misfit(group.as<Options>(), shape);
+    };
+  }
+  return schema;
 }
 
 template <class Rule, class RuleStages>
 const Schema& make_schema() {
   using Options = typename Rule::Options;
-  static const Schema kSchema{
-      .name = Rule::name,
-      .fields = fields_of<Rule>(),
-      .needs_whole_tensors = RuleStages::kNeedsWholeTensors,
-      .uses_count = Rule::kUsesCount,
-      .defaults = [] { return Hyperparameters(make_schema<Rule, RuleStages>(), Options{}); },
-      .declare = declare_state<Rule>,
-      .conflict = [](const Hyperparameters& group) { return Rule::conflict(group.as<Options>()); },
-      .caveat = [](const Hyperparameters& group) { return Rule::caveat(group.as<Options>()); },
-      .make_stages = []() -> std::unique_ptr<Stages> { return std::make_unique<RuleStages>(); }};
+  static const Schema kSchema = with_fallback<Rule>(
+      {.name = Rule::name,
+       .fields = fields_of<Rule>(),
+       .needs_whole_tensors = RuleStages::kNeedsWholeTensors,
+       .defaults = [] { return Hyperparameters(make_schema<Rule, RuleStages>(), Options{}); },
+       .declare = declare_state<Rule>,
+       .conflict = [](const Hyperparameters& group) { return Rule::conflict(group.as<Options>()); },
+       .caveat = [](const Hyperparameters& group) { return Rule::caveat(group.as<Options>()); },
+       .make_stages = []() -> std::unique_ptr<Stages> { return std::make_unique<RuleStages>(); }});
   return kSchema;
 }
 

@@ -131,6 +131,7 @@ class RuleTables : public Stages {
   std::vector<CompressedMetadata<Rule>> compressed_;
   std::size_t active_count_ = 0, compressed_count_ = 0;
   PrepareStep<Rule> prepare_{};
+  std::vector<typename Rule::Options> groups_;  ///< Another rule's groups have the defaults here.
 
  private:
   void add_blank_metadata() {
@@ -141,7 +142,6 @@ class RuleTables : public Stages {
 
   std::vector<ParameterMetadata> params_;
   std::vector<double*> statistics_;
-  std::vector<typename Rule::Options> groups_;
   bool may_flush_ = true;
 };
 

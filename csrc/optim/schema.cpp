@@ -17,11 +17,22 @@ struct FieldCheck {
   bool negative_allowed;
 
   void operator()(double value) const { check.number(name, value, field.range); }
-  void operator()(const std::array<double, 2>& pair) const {
-    for (const double value : pair) (*this)(value);
+  template <std::size_t kCount>
+  void operator()(const std::array<double, kCount>& values) const {
+    for (const double value : values) (*this)(value);
   }
-  void operator()(const std::optional<double>& value) const {
+  void operator()(std::int64_t value) const { (*this)(static_cast<double>(value)); }
+  template <class T>
+  void operator()(const std::optional<T>& value) const {
     if (value) (*this)(*value);
+  }
+  void operator()(const NSCoefficients& coefficients) const {
+    (*this)(coefficients.every_step);
+    for (const auto& triple : coefficients.each_step) (*this)(triple);
+  }
+  void operator()(const RowSplit& split) const {
+    (*this)(split.equal_parts);
+    for (const std::int64_t size : split.sizes) (*this)(size);
   }
   void operator()(Scalar& scalar) const {
     const bool readable = !scalar.device.is_cuda() && is_floating(scalar.dtype);
@@ -60,6 +71,19 @@ void Hyperparameters::validate(Checker& check, std::size_t group) {
     check.fail(group == Name::kWhole ? Name{"the hyperparameters"} : Name{"groups", group},
                std::string("cannot be used: ") + conflict);
   }
+}
+
+void Hyperparameters::check_shape(const Checker& check, std::size_t position,
+                                  const Dims& shape) const {
+  if (schema_->misfit == nullptr || !takes(shape)) return;
+  if (const std::string problem = schema_->misfit(*this, shape); !problem.empty())
+    check.fail({"params", position}, problem);
+}
+
+Hyperparameters Hyperparameters::fallback() const {
+  Hyperparameters other = schema_->fallback(*this);
+  other.negative_lr_allowed_ = negative_lr_allowed_;
+  return other;
 }
 
 StateDeclaration Hyperparameters::declaration() const {

@@ -21,12 +21,24 @@ class Stages;
 
 /// One member of a rule's options struct.
 struct Field {
-  enum class Type : std::uint8_t { number, optional_number, pair, scalar, choice, flag };
+  enum class Type : std::uint8_t {
+    number,
+    optional_number,
+    integer,
+    optional_integer,
+    pair,
+    scalar,
+    choice,
+    flag,
+    optional_flag,
+    ns_coefficients,
+    row_split
+  };
 
   const char* name;
   Type type;
   std::size_t offset;
-  Range range = {};
+  Range range = {};  ///< For a choice, `optional` lets Python spell the first one as None.
   std::vector<const char*> choices = {};  ///< The names of an enum's values.
 };
 
@@ -54,10 +66,15 @@ class Hyperparameters {
       using enum Field::Type;
       case number: return use(*static_cast<double*>(value));
       case optional_number: return use(*static_cast<std::optional<double>*>(value));
+      case integer: return use(*static_cast<std::int64_t*>(value));
+      case optional_integer: return use(*static_cast<std::optional<std::int64_t>*>(value));
       case pair: return use(*static_cast<std::array<double, 2>*>(value));
       case scalar: return use(*static_cast<Scalar*>(value));
       case choice: return use(*static_cast<std::uint8_t*>(value));
       case flag: return use(*static_cast<bool*>(value));
+      case optional_flag: return use(*static_cast<std::optional<bool>*>(value));
+      case ns_coefficients: return use(*static_cast<NSCoefficients*>(value));
+      case row_split: return use(*static_cast<RowSplit*>(value));
     }
   }
 
@@ -74,6 +91,15 @@ class Hyperparameters {
   /// name the group as `option_name` does.
   void validate(Checker& check, std::size_t group);
 
+  /// Refuses a parameter, at `position`, whose shape these valid options do not suit.
+  void check_shape(const Checker& check, std::size_t position, const Dims& shape) const;
+
+  /// Whether a weight of this shape follows the rule itself, and not its `fallback`.
+  bool takes(const Dims& shape) const;
+  Hyperparameters fallback() const;
+  /// Whichever of the two that weight follows.
+  Hyperparameters for_shape(const Dims& shape) const { return takes(shape) ? *this : fallback(); }
+
   StateDeclaration declaration() const;
 
   /// As plain numbers, and back. All that are tensors, such as `lr`, are given separately.
@@ -81,7 +107,7 @@ class Hyperparameters {
   void unpack(std::span<const double>& numbers, const Scalar& rate);
 
  private:
-  static constexpr std::size_t kCapacity = 192;
+  static constexpr std::size_t kCapacity = sizeof(MuonOptions);
 
   const Schema* schema_;
   bool negative_lr_allowed_ = false;
@@ -93,8 +119,6 @@ struct Schema {
   std::vector<Field> fields;
   /// Whether a stage reduces over each tensor, so that a shard alone gives a wrong result.
   bool needs_whole_tensors;
-  /// Whether the formula uses the count for more than telling the first step from the others.
-  bool uses_count;
 
   Hyperparameters (*defaults)();
   void (*declare)(const Hyperparameters&, StateDeclaration&);
@@ -103,6 +127,13 @@ struct Schema {
   const char* (*caveat)(const Hyperparameters&);
   std::unique_ptr<Stages> (*make_stages)();
 
+  // Null unless the rule is for some shapes only, as Muon is for matrices.
+  std::int64_t (*least_rank)(const Hyperparameters&) = nullptr;
+  /// The options of the rule that takes all other weights.
+  Hyperparameters (*fallback)(const Hyperparameters&) = nullptr;
+  /// What is wrong with a shape that it takes, if anything.
+  std::string (*misfit)(const Hyperparameters&, const Dims& shape) = nullptr;
+
   /// Null if there is none of that name.
   const Field* field(std::string_view field_name) const;
 };
@@ -110,6 +141,10 @@ struct Schema {
 std::span<const Schema* const> all_schemas();
 /// Throws ValueError if there is none of that name.
 const Schema& schema_named(std::string_view name);
+
+inline bool Hyperparameters::takes(const Dims& shape) const {
+  return schema_->least_rank == nullptr || std::ssize(shape) >= schema_->least_rank(*this);
+}
 
 /// How messages name a hyperparameter of group `group`, which is `Name::kWhole` for a lone one.
 inline Name option_name(std::size_t group, const char* field) {

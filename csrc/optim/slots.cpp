@@ -17,6 +17,7 @@ Slots slots_for(const StateDeclaration& declaration, const Tensor& weight) {
     return layout_of(dtype, shape, weight.device);
   };
   Slots slots = {{{"step"}, Role::count, 0, Encoding::full, shaped(DType::int64, {})}};
+  if (!declaration.uses_count) slots[0].spec.used_if = true;  // A checkpoint may lack it.
   const auto add_optional = [&](const char* name, Role role, DType dtype) {
     slots.push_back({{.name = name, .used_if = true}, role, 0, {}, dense_like(weight, dtype)});
   };
@@ -45,7 +46,7 @@ Slots slots_for(const StateDeclaration& declaration, const Tensor& weight) {
   }
   for (int k = 0; k < std::ssize(declaration.statistics); ++k) {
     const SlotSpec& spec = declaration.statistics[k];
-    if (const auto shape = spec.shape(weight.shape); shape && spec.is_used())
+    if (const auto shape = spec.shape(weight.shape, spec.axis); shape && spec.is_used())
       slots.push_back({spec, Role::statistic, k, {}, shaped(DType::float64, *shape)});
   }
   if (declaration.has_average) add_optional("ema", Role::average, real);

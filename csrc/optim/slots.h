@@ -16,9 +16,12 @@
 namespace optimcore::detail {
 
 /// The shape of a statistic for a weight of this shape, or none if that weight does without it.
-using ShapeFunction = std::optional<Dims> (*)(const Dims& weight);
+/// It is 0-d, or else the weight's with 1 for some axes. `axis` comes from the `SlotSpec`.
+using ShapeFunction = std::optional<Dims> (*)(const Dims& weight, std::int64_t axis);
 
-inline std::optional<Dims> scalar_shape(const Dims& /*weight*/) { return Dims{}; }
+inline std::optional<Dims> scalar_shape(const Dims& /*weight*/, std::int64_t /*axis*/) {
+  return Dims{};
+}
 
 /// A rule's declaration of a moment, which has a value for each weight, or of a statistic, which
 /// has a `shape` of its own and is contiguous float64.
@@ -34,6 +37,7 @@ struct SlotSpec {
   bool from_first_gradient = false;
   double initial = 0;
   ShapeFunction shape = nullptr;
+  std::int64_t axis = 0;
 
   constexpr bool is_used() const { return used_if.value_or(true); }
   bool operator==(const SlotSpec&) const = default;
@@ -46,6 +50,10 @@ struct StateDeclaration {
   WeightUpdate weight_update = WeightUpdate::master;
   StateDType state_dtype = StateDType::float32;
   bool has_average = false;
+  /// False if the formula asks no more of the count than whether it is 1.
+  bool uses_count = true;
+  /// Weights of a lower rank follow the rule's fallback.
+  std::int64_t least_rank = 0;
 
   bool operator==(const StateDeclaration&) const = default;
 };

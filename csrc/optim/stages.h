@@ -23,9 +23,11 @@ struct ParameterTensors {
 
 /// What changes from one step to the next.
 struct StepInputs {
+  const Checker& check;
   std::span<const Hyperparameters> groups;  ///< Some may be another rule's.
   ClipDecision clip;
   std::uint64_t seed;
+  const Exchange& exchange;  ///< Empty unless the front end knows of shards.
 };
 
 class Stages {
@@ -41,7 +43,8 @@ class Stages {
   virtual void move_gradient(std::size_t entry, void* data) = 0;
   virtual void count_kernels(StepStatistics& statistics) const = 0;
 
-  /// Declares tables and scratch. Once the executor has committed, `run` launches the passes.
+  /// Declares tables and scratch, and may still refuse the step. Once the executor has committed,
+  /// `run` launches the passes.
   virtual void plan(Executor& executor, const StepInputs& inputs) = 0;
   /// `squares` has each gradient's sum of squares, or is null if no option needs the norm.
   virtual void run(Executor& executor, const double* squares, Part part) = 0;

@@ -23,7 +23,7 @@ void check_state_suffices(const Checker& check, const Hyperparameters& made,
                           const Hyperparameters& now) {
   const StateDeclaration had = made.declaration();
   for (const Field& field : made.schema().fields) {
-    if (field.type != Field::Type::flag && field.type != Field::Type::choice) continue;
+    if (field.type == Field::Type::number || field.type == Field::Type::optional_number) continue;
     Hyperparameters changed = made;
     changed.copy_field(field, now);
     if (changed.declaration() != had)
@@ -33,6 +33,10 @@ void check_state_suffices(const Checker& check, const Hyperparameters& made,
   const char* missing = needs.has_average && !had.has_average ? "ema" : nullptr;
   for (std::size_t k = 0; k < needs.moments.size(); ++k) {
     if (needs.moments[k].is_used() && !had.moments[k].is_used()) missing = needs.moments[k].name;
+  }
+  for (std::size_t k = 0; k < needs.statistics.size(); ++k) {
+    const SlotSpec& spec = needs.statistics[k];
+    if (spec.is_used() && !had.statistics[k].is_used()) missing = spec.name;
   }
   if (missing == nullptr) return;
   check.fail({"that value"}, std::string("needs the state '") + missing +

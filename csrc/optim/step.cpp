@@ -62,9 +62,9 @@ void step_any(const Schema& schema, std::span<const Parameter> params,
   engine->step(check, options, context);
 }
 
-StateSpec state_spec_any(const Hyperparameters& group, DType weight) {
+StateSpec state_spec_any(const Hyperparameters& group, DType weight, const Dims& shape) {
   StateSpec spec;
-  for (const StateSlot& slot : slots_for(group.declaration(), layout_of(weight, {})))
+  for (const StateSlot& slot : slots_for(group.declaration(), layout_of(weight, shape)))
     set_member(spec, slot, Slot{slot.spec.name, slot.layout.dtype});
   return spec;
 }
@@ -73,7 +73,13 @@ StateSpec state_spec_any(const Hyperparameters& group, DType weight) {
 
 template <class Options>
 StateSpec state_spec(const Options& options, DType weight) {
-  return state_spec_any({schema_of(options), options}, weight);
+  return state_spec_any({schema_of(options), options}, weight, {});
+}
+
+template <class Options>
+StateSpec state_spec(const Options& options, DType weight, const Dims& shape) {
+  const Hyperparameters group(schema_of(options), options);
+  return state_spec_any(group.for_shape(shape), weight, shape);
 }
 
 template <class Options>
@@ -88,6 +94,7 @@ void step(std::span<const Parameter> params, const std::vector<Options>& groups,
 
 #define OPTIMCORE_INSTANTIATE_STEP(Rule, kind)                                      \
   template StateSpec state_spec(const Rule##Options&, DType);                       \
+  template StateSpec state_spec(const Rule##Options&, DType, const Dims&);          \
   template void step(std::span<const Parameter>, const std::vector<Rule##Options>&, \
                      const StepOptions&, const Context&);
 OPTIMCORE_RULES(OPTIMCORE_INSTANTIATE_STEP)

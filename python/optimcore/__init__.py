@@ -20,6 +20,7 @@ from ._clipping import (
 )
 from ._group import Group
 from ._group_norm import group_norm, group_norm_backward
+from ._muon import Muon
 from ._norms import global_norm, tensor_norms, unitwise_norm
 from ._optimizers import *  # noqa: F403
 from ._runtime import cuda_available, get_num_threads, set_num_threads
@@ -29,6 +30,7 @@ __version__: str = _core.version
 __all__ = [
     "GradAccumulator",
     "Group",
+    "Muon",
     "__version__",
     "adaptive_grad_clip",
     "adaptive_grad_clip_",

@@ -2,7 +2,8 @@
 
 A library has `export(array)`, which gives a DLPack capsule, and `stream(device)`. One whose
 allocator we know has `allocator(dtype, device)`, which gives a function of a shape and strides in
-elements. Any other gets our own memory through `adopt`.
+elements. Any other gets our own memory through `adopt`. One with arrays on the CPU has `multiply`,
+which computes a `MatrixProduct` of optimcore/context.h with its own BLAS.
 """
 
 import contextlib
@@ -15,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from . import _dtensor
 from ._types import Array
 
 #: In the order of the core's dtypes.
@@ -32,8 +34,20 @@ Dims = tuple[int, ...]
 Allocator = Callable[[Dims, Dims], Array]
 
 
+def _multiply_with_numpy(out: Array, left: Array, right: Array, alpha: float, beta: float) -> None:
+    out, left, right = map(np.from_dlpack, (out, left, right))
+    with np.errstate(all="ignore"):
+        if (alpha, beta) == (1, 0):
+            np.matmul(left, right, out=out)
+            return
+        product = left @ right
+        product *= alpha
+        np.add(product, beta * out if beta else 0, out=out)
+
+
 class Numpy:
     name = "numpy"
+    multiply = staticmethod(_multiply_with_numpy)
 
     def allocator(self, dtype: int, device: int) -> Allocator:
         return functools.partial(self._empty, np.dtype(_DTYPES[dtype]))
@@ -46,6 +60,7 @@ class Numpy:
 
 class Torch:
     name = "torch"
+    describe_shard = staticmethod(_dtensor.describe_shard)
 
     def __init__(self) -> None:
         self._torch = torch = sys.modules["torch"]
@@ -73,18 +88,9 @@ class Torch:
     def stream(self, device: int) -> int:
         return int(self._torch.cuda.current_stream(device).cuda_stream)
 
-    def place_of_shard(self, tensor: Array) -> tuple[Dims, list[int]]:
-        """A DTensor's whole shape, and the index in that of this rank's first element."""
-        mesh, lengths, offset = tensor.device_mesh, list(tensor.shape), [0] * tensor.ndim
-        coordinate = mesh.get_coordinate() or [0] * mesh.ndim
-        # FSDP2's strided shards divide the parts that tensor parallelism has made.
-        splits = sorted(_splits(tensor).items(), key=lambda item: hasattr(item[1], "split_factor"))
-        for axis, placement in splits:
-            part = -(-lengths[placement.dim] // mesh.size(axis))
-            start = min(part * coordinate[axis], lengths[placement.dim])
-            offset[placement.dim] += start
-            lengths[placement.dim] = min(part, lengths[placement.dim] - start)
-        return tuple(tensor.shape), offset
+    def multiply(self, out: Array, left: Array, right: Array, alpha: float, beta: float) -> None:
+        out, left, right = map(self._torch.from_dlpack, (out, left, right))
+        out.baddbmm_(left, right, beta=beta, alpha=alpha)
 
 
 class CuPy:
@@ -119,6 +125,7 @@ class Foreign:
     """Any other DLPack producer. Work on its arrays goes on CUDA's legacy default stream."""
 
     name = "foreign"
+    multiply = staticmethod(_multiply_with_numpy)
 
     def __init__(self, package: str) -> None:
         module = sys.modules.get("jax.dlpack" if package.startswith("jax") else package)
@@ -167,28 +174,13 @@ def library_of(make: Callable[..., object], *args: str) -> object:
     return make(*args)
 
 
-def _splits(tensor: Array) -> dict[int, Any]:
-    """A DTensor's placement on each mesh axis along which the ranks hold different parts."""
-    shape = tensor.device_mesh.shape
-    splits = {
-        i: p for i, p in enumerate(tensor.placements) if shape[i] > 1 and not p.is_replicate()
-    }
-    if any(placement.is_partial() for placement in splits.values()):
-        raise TypeError("it is a partial DTensor; redistribute it first")
-    return splits
-
-
-def _local_shard(tensor: Array) -> tuple[Array, bool]:
-    return tensor._local_tensor, bool(_splits(tensor))
-
-
 def _classify_torch(cls: Any, torch: Any) -> Kind:
     library = library_of(Torch)
     # Types that define their own operations export without complaint, but not their memory.
     if cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
         return Kind(library, exchange=getattr(cls, "__dlpack_c_exchange_api__", None))
     if issubclass(cls, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
-        return Kind(library, unwrap=_local_shard)
+        return Kind(library, unwrap=_dtensor.local_part)
     return Kind(library, refusal=f"must be a tensor with memory of its own, got {cls.__name__}")
 
 

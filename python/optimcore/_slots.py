@@ -1,6 +1,6 @@
 """The tensors of state that one parameter needs, as the core's schema describes them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 Shape = tuple[int, ...]
@@ -28,10 +28,21 @@ class Slot(NamedTuple):
     from_first_gradient: bool
     #: For a moment, the name of the scales that it has as int8.
     scales: str
+    #: If it is not 0-d, a statistic has its weight's shape with length 1 for these axes.
+    summed_axes: Shape
+
+    @property
+    def follows_weight(self) -> bool:
+        """Whether its axes are its weight's, so that it is sharded with that."""
+        return self.role in ("master", "moment", "average") or bool(self.summed_axes)
 
 
 def as_slots(described: Iterable[tuple[Any, ...]]) -> list[Slot]:
     return list(map(Slot._make, described))
+
+
+def summed_shape(shape: Sequence[int], axes: Collection[int]) -> Shape:
+    return tuple(1 if axis in axes else length for axis, length in enumerate(shape))
 
 
 def axis_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:

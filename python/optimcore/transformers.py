@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections import defaultdict
 from typing import Any, TypeVar
 
 import torch
@@ -27,6 +28,7 @@ def attach(trainer: _Trainer, optimizer: str | type = "AdamW", **options: Any) -
     The learning rate, betas, epsilon, decay groups and `max_grad_norm` come from the trainer's
     arguments. Clipping moves into the optimizer's step, which also gives the logged `grad_norm`.
     Under DeepSpeed and FSDP1, and in a subclass that clips in its own way, the trainer still clips.
+    For Muon, `muon_groups` divides the trainer's groups further.
 
     Args:
         trainer: A `transformers.Trainer` or any subclass, which has no optimizer yet.
@@ -54,6 +56,8 @@ def attach(trainer: _Trainer, optimizer: str | type = "AdamW", **options: Any) -
         """It reads the trainer's arguments only when training starts, as a search changes them."""
 
         def __new__(_, groups: list[dict[str, Any]]) -> Any:
+            if issubclass(cls, _optimizers.Muon):
+                groups = _divided_for_muon(groups, trainer.model)
             return clipping.adopt(cls(groups, **_hyperparameters(cls, trainer.args) | options))
 
     trainer.optimizer_cls_and_kwargs = Deferred, {}
@@ -69,8 +73,22 @@ def _hyperparameters(cls: Any, args: Any) -> dict[str, Any]:
     if not any(argument.kind == argument.VAR_KEYWORD for argument in arguments.values()):
         names &= arguments.keys()
     adam = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-    taken = {name: value for name, value in adam.items() if name in names and "betas" in names}
-    return {"lr": args.learning_rate, **taken}
+    prefix = "adamw_" if "adamw_betas" in names else ""
+    taken = {prefix + name: value for name, value in adam.items() if prefix + name in names}
+    return {"lr": args.learning_rate, **(taken if f"{prefix}betas" in names else {})}
+
+
+def _divided_for_muon(groups: list[dict[str, Any]], model: Any) -> list[dict[str, Any]]:
+    """Divides each of the trainer's groups as `muon_groups` does."""
+    kinds = [*_optimizers.muon_groups(model), {"params": []}]  # The last is for outsiders.
+    kind_of = {param: k for k, kind in enumerate(kinds) for param in kind["params"]}
+    divided = []
+    for group in groups:
+        members = defaultdict(list)
+        for param in group["params"]:
+            members[kind_of.get(param, -1)].append(param)
+        divided += [group | kinds[k] | {"params": members[k]} for k in sorted(members)]
+    return divided
 
 
 def _can_take_over_clipping(trainer: Any) -> bool:

@@ -72,7 +72,8 @@ TEST_CASE("a step can write the update and leave the weight") {
 }
 
 TEST_CASE("slots may be many and have shapes of their own") {
-  const detail::ShapeFunction rows = [](const oc::Dims& weight) -> std::optional<oc::Dims> {
+  const detail::ShapeFunction rows = [](const oc::Dims& weight,
+                                        std::int64_t) -> std::optional<oc::Dims> {
     return weight.size() == 2 ? std::optional(oc::Dims{weight[0]}) : std::nullopt;
   };
   const detail::StateDeclaration declaration{.moments = {{"a"}, {"b"}, {"c"}, {"d"}},

@@ -22,7 +22,7 @@ from libraries import (
     random_arrays,
     wide,
 )
-from reference import STATEFUL, config_id
+from reference import STATEFUL, WITHOUT_PRODUCTS, config_id
 
 pytestmark = pytest.mark.every_isa
 compressed_states = pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])
@@ -62,7 +62,7 @@ def test_every_length(backend, state_dtype):
     data=st.data(),
     shape=shapes,
     dtype=st.sampled_from(DTYPES),
-    case=st.sampled_from(STATEFUL),
+    case=st.sampled_from(WITHOUT_PRODUCTS),
     state_dtype=st.sampled_from(["bfloat16", "int8"]),
 )
 def test_any_layout(backend, data, shape, dtype, case, state_dtype):

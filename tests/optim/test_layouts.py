@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 import optimcore as oc
 from layouts import ODD_LENGTHS, shapes, views_of
 from libraries import BF16, DTYPES, F32, assert_close, assert_same_bits, host, random_arrays
-from reference import STATEFUL, Twin, config_id
+from reference import STATEFUL, WITHOUT_PRODUCTS, Twin, config_id
 
 pytestmark = pytest.mark.every_isa
 
@@ -69,7 +69,7 @@ def test_lengths_around_vector_widths_and_chunk_sizes(backend, rule, options, dt
     twin.check()
 
 
-@given(data=st.data(), config=st.sampled_from(STATEFUL), dtype=st.sampled_from(DTYPES))
+@given(data=st.data(), config=st.sampled_from(WITHOUT_PRODUCTS), dtype=st.sampled_from(DTYPES))
 def test_any_views_step_like_contiguous_copies(xp, data, config, dtype):
     shape = data.draw(shapes)
     layout, grad_layout = data.draw(views_of(shape, xp)), data.draw(views_of(shape, xp))

@@ -10,6 +10,7 @@ import optimcore as oc
 import optimcore.torch as ot
 from libraries import BF16, DTYPES, F16, F32, F64, assert_close, host, random_arrays
 from reference import CONFIGS, STATEFUL, Twin, config_id
+from torch_models import SHARED_RULES
 
 pytestmark = pytest.mark.every_isa
 
@@ -30,7 +31,7 @@ def test_matches_the_float64_reference(xp, rule, options, dtype):
 
 @pytest.mark.usefixtures("float64_by_default")
 @pytest.mark.parametrize(
-    ("rule", "options"), [c for c in CONFIGS if hasattr(torch.optim, c[0])], ids=config_id
+    ("rule", "options"), [c for c in CONFIGS if c[0] in SHARED_RULES], ids=config_id
 )
 def test_matches_float64_torch_over_many_steps(backend, rule, options):
     start = random_arrays(0, SHAPES, F64)
@@ -130,11 +131,12 @@ RULE_OPTIONS = [
 @pytest.mark.parametrize(("rule", "name"), RULE_OPTIONS)
 def test_every_option_of_the_schema_matters_in_some_config(rule, name):
     def run(options):
-        p = np.array([10.0, -20, 30])
-        opt = getattr(oc, rule)(p, **options)
-        for grad in [[3, 1, -2], [0.01, 0.02, 0.01], [-0.2, -0.01, 0]] * 3:
-            opt.step(np.array(grad, F64))
-        return p
+        shapes = [(3,), (4, 4, 2, 3)]
+        params = random_arrays(0, shapes, F64, scale=20)
+        opt = getattr(oc, rule)(params, **options)
+        for step, scale in enumerate([2, 0.01, 0.1] * 3):
+            opt.step(random_arrays(step + 1, shapes, F64, scale))
+        return np.concatenate(params, axis=None)
 
     def matters(options):
         without = {key: value for key, value in options.items() if key != name}
@@ -150,4 +152,4 @@ def test_signatures_have_the_defaults_of_the_schema(module, rule):
     arguments = inspect.signature(getattr(module, rule)).parameters
     for name, default in oc._core.schemas[rule].defaults().items():
         wanted = tuple(default) if isinstance(default, list) else default
-        assert arguments[name].default == (None if name == "state_dtype" else wanted), name
+        assert arguments[name].default == wanted, name

@@ -73,6 +73,19 @@ def test_a_first_step():
     assert len(outcomes(prepare)) == 2
 
 
+@pytest.mark.parametrize("module", [oc, ot], ids=["plain", "ot"])
+def test_a_muon_step_whose_products_run_in_python(module):
+    def prepare():
+        param = torch.zeros(2, 2)
+        param.grad = torch.eye(2)
+        opt = module.Muon([param], ns_steps=1)
+        step = opt.step if module is ot else lambda: opt.step([param.grad])
+        step()
+        return step, lambda: (param, opt.state_dict())
+
+    assert len(outcomes(prepare)) == 2
+
+
 def test_a_torch_load():
     saved = torch_run(2, lr=2)[1].state_dict()
 

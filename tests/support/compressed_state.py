@@ -12,10 +12,10 @@ def is_square(name):
     return "sq" in name or name == "sum"
 
 
-def moments_of(saved, rule, path="params"):
+def moments_of(saved, rule, path="params", shape=()):
     """Decodes each moment as the documentation says to. Also gives each element's block's top."""
     found, tops = {}, {}
-    for slot in as_slots(oc._core.schemas[rule].slots(dict(STATEFUL)[rule], (), "float32")):
+    for slot in as_slots(oc._core.schemas[rule].slots(dict(STATEFUL)[rule], shape, "float32")):
         name = slot.name
         stored = saved.get(f"{path}.{name}") if slot.role in ("moment", "statistic") else None
         if stored is None:
@@ -40,7 +40,7 @@ def moments_of(saved, rule, path="params"):
     return found, tops
 
 
-def check_steps(rule, options, storage, p, draw_grad):
+def check_steps(rule, options, storage, p, draw_grad, floor=1e-6):
     """Each step must be the float64 one from the stored values, but for one rounding of each."""
     if storage["state_dtype"] == "int8":
         options = {k: v for k, v in options.items() if k != "centered"}
@@ -48,15 +48,15 @@ def check_steps(rule, options, storage, p, draw_grad):
     spacing = {F16: 2**-10, BF16: 2**-7}.get(host(p).dtype, 1e-5)
     coarse = {"int8": 2**-3, "bfloat16": 2**-7, None: 1e-5}[storage["state_dtype"]]
     for t in (1, 2, 3):
-        state = moments_of(opt.state_dict(), rule)[0] if t > 1 else {}
+        state = moments_of(opt.state_dict(), rule, shape=p.shape)[0] if t > 1 else {}
         grad = draw_grad(t)
         saved, start = opt.state_dict(), wide(p)
         if t > 1 and saved.keys() & {"params.master", "params.master_remainder"}:
             start = master_of(host(p), saved, "params").astype(F64)
         expected = RULES[rule](start, wide(grad), state, t, **options)
         opt.step(grad)
-        assert_close(p, expected, spacing, floor=1e-6)
-        stored, tops = moments_of(opt.state_dict(), rule)
+        assert_close(p, expected, spacing, floor)
+        stored, tops = moments_of(opt.state_dict(), rule, shape=p.shape)
         assert stored.keys() == state.keys()
         for name, value in stored.items():
             slack = tops[name] * (2.0**-31 if is_square(name) else 2.0**-15)

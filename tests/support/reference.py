@@ -4,6 +4,7 @@ import numpy as np
 
 import optimcore as oc
 from libraries import BF16, F16, F32, F64, host, wide
+from muon_reference import step_matrices
 
 
 def norm(*arrays):
@@ -142,6 +143,24 @@ def adagrad(
     return p - lr / (1 + (t - 1) * lr_decay) * g / (np.sqrt(s["sum"]) + eps)
 
 
+def muon(
+    p,
+    g,
+    s,
+    t,
+    lr=1e-3,
+    weight_decay=0.1,
+    use_muon=None,
+    adamw_betas=(0.9, 0.95),
+    adamw_eps=1e-8,
+    batch_axes=0,
+    **others,
+):
+    if use_muon is False or p.ndim < batch_axes + 2:
+        return adamw(p, g, s, t, lr, weight_decay, betas=adamw_betas, eps=adamw_eps)
+    return step_matrices(p, g, s, lr, weight_decay, batch_axes, **others)
+
+
 RULES = {name: globals()[name.lower()] for name in oc._core.schemas}
 
 #: Each rule with every piece of state that it can have.
@@ -156,7 +175,11 @@ STATEFUL = [
     ("Lion", {"lr": 0.01, "betas": (0.8731, 0.99)}),  # Round numbers make ties in its sign.
     ("RMSprop", {"lr": 0.001, "momentum": 0.5, "centered": True}),
     ("Adagrad", {"lr": 0.01}),
+    ("Muon", {"lr": 0.01, "batch_axes": 0, "normuon_beta": 0.9}),
 ]
+
+#: Those whose bits do not depend on a matrix's layout.
+WITHOUT_PRODUCTS = [(rule, options) for rule, options in STATEFUL if rule != "Muon"]
 
 #: Every option of every rule, at a value where it matters.
 CONFIGS = [
@@ -189,6 +212,14 @@ CONFIGS = [
     ("RMSprop", {"alpha": 0.8, "eps": 0.01, "weight_decay": 0.1, "maximize": True}),
     ("Adagrad", {"lr_decay": 0.1, "weight_decay": 0.1, "initial_accumulator_value": 2, "eps": 0.1}),
     ("Adagrad", {"lr": 0.1, "maximize": True}),
+    ("Muon", {"batch_axes": 1, "weight_decay": 0.5, "adamw_betas": (0.5, 0.7), "adamw_eps": 0.1}),
+    ("Muon", {"batch_axes": 0, "momentum": 0.6, "nesterov": False, "eps": 5.0, "ns_steps": 3}),
+    ("Muon", {"batch_axes": 0, "ns_coefficients": "polar_express", "max_grad_norm": 1.0}),
+    ("Muon", {"batch_axes": 1, "split": 2, "adjust_lr_fn": "match_rms_adamw", "maximize": True}),
+    ("Muon", {"batch_axes": 1, "split": (1, 3), "adjust_lr_fn": "spectral_unclamped"}),
+    ("Muon", {"batch_axes": 0, "ns_coefficients": [(3, -4, 2), (2, -1.5, 0.5)], "ema_decay": 0.5}),
+    ("Muon", {"batch_axes": 1, "normuon_beta": 0.5, "cautious_decay": True, "weight_decay": 0.01}),
+    ("Muon", {"lr": 0.01, "use_muon": False}),
     ("AdamW", {"lr": 0.05, "ema_decay": 0.8}),
     ("LAMB", {"lr": 0.05, "ema_decay": 0.5}),
     ("LARS", {"trust_coefficient": 0.1, "ema_decay": 0.99}),
@@ -215,6 +246,7 @@ class Twin:
         self.decay = self.options.pop("ema_decay", None)
         self.state = [{} if self.decay is None else {"ema": p} for p in self.expected]
         self.counts = [0] * len(params)
+        self.has_half_products = rule == "Muon" and xp.on_gpu
 
     def step(self, grads, grad_scale=None):
         given = self.xp.arrays(grads)
@@ -246,10 +278,15 @@ class Twin:
                 full = master_of(visible, saved, f"params[{i}]")
                 error = np.abs(visible.astype(F64) - full)
                 assert np.all(error <= np.abs(full.astype(visible.dtype).astype(F64) - full))
-            _compare(full, expected, tolerance)
+            # Muon's products are in float16 on a GPU. test_muon.py bounds their error.
+            is_rough = self.has_half_products and "momentum_buffer" in self.state[i]
+            error = 0.03 * (is_rough and visible.dtype != F64)
+            slack = error * self.counts[i] * self.options.get("lr", 1e-3)
+            _compare(full, expected, tolerance, slack)
             assert saved[f"params[{i}].step"] == self.counts[i]
+            slacks = {"ema": slack, "second_momentum_buffer": error}
             for name, moment in self.state[i].items():
-                _compare(saved[f"params[{i}].{name}"], moment, tolerance)
+                _compare(saved[f"params[{i}].{name}"], moment, tolerance, slacks.get(name, 0))
 
 
 def master_of(visible, saved, path):
@@ -259,7 +296,7 @@ def master_of(visible, saved, path):
     return np.asarray(bits).view(F32)
 
 
-def _compare(actual, expected, tolerance):
+def _compare(actual, expected, tolerance, slack):
     # A value near zero is the difference of larger ones, and carries their rounding.
-    floor = tolerance * 0.3 * np.max(np.abs(expected), initial=0)
+    floor = tolerance * 0.3 * np.max(np.abs(expected), initial=0) + slack
     np.testing.assert_allclose(actual.astype(F64), expected, rtol=tolerance, atol=floor)

@@ -8,7 +8,8 @@ from torch.testing import assert_close
 
 import optimcore as oc
 
-SHARED_RULES = [rule for rule in oc._core.schemas if hasattr(torch.optim, rule)]
+#: torch's Muon takes only matrices, and iterates in bfloat16, so it has tests of its own.
+SHARED_RULES = [rule for rule in oc._core.schemas if hasattr(torch.optim, rule) and rule != "Muon"]
 
 
 def network(device="cpu", dtype=torch.float64):

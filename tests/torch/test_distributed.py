@@ -4,8 +4,8 @@ from libraries import needs_gpu
 from processes import launch_ranks
 
 
-def launch(case, device, folder, ranks):
-    script = "tests/torch/distributed_cases.py"
+def launch(case, device, folder, ranks, cases="distributed"):
+    script = f"tests/torch/{cases}_cases.py"
     launch_ranks(ranks, lambda rank: [script, case, device, folder, rank, ranks])
 
 
@@ -17,3 +17,17 @@ def test_two_gloo_ranks_and_then_one(tmp_path):
 @needs_gpu
 def test_nccl_on_one_gpu(tmp_path):
     launch("first_launch", "cuda", tmp_path, 1)
+
+
+def test_muon_on_two_gloo_ranks_and_then_three(tmp_path):
+    launch("two_ranks", "cpu", tmp_path, 2, "muon")
+    launch("three_ranks_resume", "cpu", tmp_path, 3, "muon")
+
+
+def test_muon_on_a_mesh_of_two_axes(tmp_path):
+    launch("two_axes", "cpu", tmp_path, 4, "muon")
+
+
+@needs_gpu
+def test_muon_on_three_ranks_that_share_a_gpu(tmp_path):
+    launch("placements", "cuda", tmp_path, 3, "muon")

@@ -6,7 +6,7 @@ from processes import python
 
 
 @pytest.mark.parametrize(
-    "command", ["private_digits.py", "jax_digits.py", "finetune.py --from-config"]
+    "command", ["private_digits.py", "jax_digits.py", "finetune.py --from-config", "pretrain.py"]
 )
 def test_an_example(command):
     result = python(*f"examples/{command}".split())

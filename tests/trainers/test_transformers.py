@@ -78,6 +78,21 @@ def test_a_run_and_its_resumes_follow_the_stock_trainer(tmp_path, device, monkey
         assert type(trainer.optimizer.optimizer) is ot.AdamW
 
 
+def test_muon_follows_the_same_optimizer_made_by_hand(tmp_path, device):
+    trainer = make(tmp_path / "stock", device)
+    groups, options = ot.muon_groups(trainer.model), {"adjust_lr_fn": "match_rms_adamw"}
+    trainer.optimizer = ot.Muon(
+        groups, 0.01, 0.3, adamw_betas=(0.8, 0.999), adamw_eps=1e-3, **options
+    )
+    expected = outcome(trainer)
+    for folder, resume in (("ours", None), ("resumed", tmp_path / "ours")):
+        trainer = attach(make(tmp_path / folder, device), "Muon", **options)
+        assert_close(outcome(trainer, resume), expected, rtol=1e-3, atol=1e-3)
+        groups = trainer.optimizer.param_groups
+        found = [(len(g["params"]), g["use_muon"], g["weight_decay"]) for g in groups]
+        assert found == [(7, True, 0.3), (2, False, 0.3), (3, False, 0)]
+
+
 def test_adamw8bit_resumes_a_bitsandbytes_run(tmp_path, device):
     expected, _ = outcome(make(tmp_path, device, optim="adamw_bnb_8bit"))
     trainer = attach(make(tmp_path / "ours", device), "AdamW8bit")

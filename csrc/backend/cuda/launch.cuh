@@ -27,6 +27,7 @@ struct Grid {
   /// which hides the gap between two short ones. It must call `await_previous_grid`.
   bool dependent = false;
   unsigned cluster = 1;  ///< This many neighbouring blocks form a cluster.
+  unsigned threads = kThreads;
 };
 
 /// Waits for the launch before this one, and lets the one after it start.
@@ -69,7 +70,7 @@ void launch(void (*kernel)(Args...), Grid grid, const std::type_identity_t<Args>
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {grid.cluster, 1, 1};
   }
-  const cudaLaunchConfig_t config{grid.blocks,       kThreads,
+  const cudaLaunchConfig_t config{grid.blocks,       grid.threads,
                                   grid.shared_bytes, static_cast<cudaStream_t>(grid.stream),
                                   attributes.data(), count};
   check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel),

@@ -33,6 +33,14 @@ Call::Call(const char* operation, Paths paths, Workspace* workspace)
     return std::string(list) + (has_path ? paths_(index) : "[" + std::to_string(index) + "]");
   };
   context_.allocate = [this](std::size_t bytes, Device /*device*/) { return scratch(bytes); };
+  context_.multiply = [this](const MatrixProduct& product) { multiply(product); };
+}
+
+/// Called without the GIL.
+void Call::multiply(const MatrixProduct& product) const {
+  const py::gil_scoped_acquire gil;
+  libraries_[0]->library.attr("multiply")(Buffer{{}, product.out}, Buffer{{}, product.left},
+                                          Buffer{{}, product.right}, product.alpha, product.beta);
 }
 
 /// Called without the GIL.

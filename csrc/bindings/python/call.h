@@ -88,6 +88,7 @@ class Call {
   }
   void add_library(const ArrayKind& kind, Device device);
   std::shared_ptr<void> scratch(std::size_t bytes);
+  void multiply(const MatrixProduct& product) const;
   void* stream_of(const ArrayKind& kind) const;
 
   Context context_;

@@ -14,9 +14,11 @@ void EngineAdapter::read_and_bind(Call& call, CachedTensor& cached, py::handle a
 void EngineAdapter::set_shard(ParameterRecord& record, py::handle param) {
   const ArrayKind& kind = kind_of(param);
   if (!kind.is_dtensor()) return engine.set_shard(record, std::nullopt);
-  const auto [shape, offset] =
-      kind.library.attr("place_of_shard")(param).cast<std::array<std::vector<std::int64_t>, 2>>();
-  engine.set_shard(record, detail::Shard{Dims(shape), Dims(offset)});
+  using Numbers = std::vector<std::int64_t>;
+  const auto [shape, offset, id, rank, size, last_axis] =
+      kind.library.attr("describe_shard")(param)
+          .cast<std::tuple<Numbers, Numbers, std::int64_t, int, int, int>>();
+  engine.set_shard(record, detail::Shard{Dims(shape), Dims(offset), {id, rank, size, last_axis}});
 }
 
 /// Making an array is a good part of a small step, so a flag that is always false is reused. Users

@@ -16,19 +16,39 @@ struct FieldReader {
     const bool unlimited = field.range.optional && given.is_none();
     value = unlimited ? field.range.high : read_number(call.check(), given, name);
   }
-  void operator()(std::optional<double>& value) const {
-    value = given.is_none() ? std::nullopt : std::optional(read_number(call.check(), given, name));
+  void operator()(std::int64_t& value) const { value = read_integer(call.check(), given, name); }
+  template <class T>
+  void operator()(std::optional<T>& value) const {
+    value.reset();
+    if (!given.is_none()) (*this)(value.emplace());
   }
   void operator()(std::array<double, 2>& value) const {
     value = read_pair(call.check(), given, name);
   }
   void operator()(Scalar& value) const { value = read_scalar(call, call.hold(given), name); }
   void operator()(std::uint8_t& value) const {
-    const bool usual = given.is_none() && std::string_view(field.name) == "state_dtype";
+    const bool usual = given.is_none() && field.range.optional;
     value = usual ? 0 : read_choice(call.check(), given, name, field.choices);
   }
   void operator()(bool& value) const { value = read_flag(call.check(), given, name); }
+  void operator()(NSCoefficients& value) const {
+    value = read_ns_coefficients(call.check(), given, name);
+  }
+  void operator()(RowSplit& value) const { value = read_row_split(call.check(), given, name); }
 };
+
+/// Those where a statistic has length 1 for a weight of any shape.
+py::tuple summed_axes(const detail::StateSlot& slot) {
+  py::list axes;
+  if (slot.role != detail::Role::statistic || slot.layout.shape.size() == 0) return axes;
+  Dims twos = slot.layout.shape;
+  std::ranges::fill(twos, 2);
+  const Dims shape = slot.spec.shape(twos, slot.spec.axis).value();
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] == 1) axes.append(axis);
+  }
+  return axes;
+}
 
 }  // namespace
 
@@ -89,7 +109,8 @@ py::list describe(const detail::Slots& slots) {
                        detail::to_text(slot.layout.dtype), to_tuple(slot.layout.shape),
                        strides_in_elements(slot.layout), spec.initial, spec.used_if.has_value(),
                        spec.compressible, spec.square, spec.from_first_gradient,
-                       slot.role == detail::Role::moment ? detail::scales_name(slot.number) : ""));
+                       slot.role == detail::Role::moment ? detail::scales_name(slot.number) : "",
+                       summed_axes(slot)));
   }
   return described;
 }

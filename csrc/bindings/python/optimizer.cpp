@@ -42,6 +42,7 @@ class PlainOptimizer {
     std::vector<Tensor> averaged, averages;
     for (std::size_t i = 0; i < weights.size(); ++i) {
       const Hyperparameters& group = added.at(membership.at(i) - groups_.size());
+      group.check_shape(call.check(), params_.size() + i, weights[i].shape);
       const auto& last = slots.emplace_back(adapter_.engine.slots_for(group, weights[i]))->back();
       params.push_back({membership[i], weights[i].dtype, {}});
       if (last.role != Role::average) continue;

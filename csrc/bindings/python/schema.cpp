@@ -17,7 +17,12 @@ py::dict defaults_of(const Schema& schema) {
       if constexpr (std::is_same_v<T, Scalar>) {
         values[field.name] = value.value;
       } else if constexpr (std::is_same_v<T, std::uint8_t>) {
-        values[field.name] = field.choices[value];
+        const bool is_none = field.range.optional && value == 0;
+        values[field.name] = is_none ? nullptr : field.choices[value];
+      } else if constexpr (std::is_same_v<T, NSCoefficients>) {
+        values[field.name] = value.every_step;
+      } else if constexpr (std::is_same_v<T, RowSplit>) {
+        values[field.name] = value.equal_parts;
       } else {
         values[field.name] = value;
       }
@@ -41,7 +46,7 @@ py::list slots(const Schema& schema, const py::dict& values, const std::vector<s
   const Hyperparameters group =
       checked_group(call, schema, values, Name::kWhole, OtherKeys::ignored);
   const Tensor weight = detail::layout_of(detail::dtype_named(dtype).value(), Dims(shape));
-  return describe(detail::slots_for(group.declaration(), weight));
+  return describe(detail::slots_for(group.for_shape(weight.shape).declaration(), weight));
 }
 
 /// Of the rule's own slots, whether or not these options use them.
@@ -78,7 +83,6 @@ void recode(const py::object& source, const py::object& source_scales, const py:
 void bind_schema(py::module_& module) {
   py::class_<Schema>(module, "Schema")
       .def_readonly("needs_whole_tensors", &Schema::needs_whole_tensors)
-      .def_readonly("uses_count", &Schema::uses_count)
       .def("defaults", &defaults_of)
       .def("pack", &pack)
       .def("slots", &slots)

@@ -78,6 +78,17 @@ class TorchOptimizer {
     }
   }
 
+  /// Refuses a parameter of the valid group `g` whose shape does not suit it.
+  void check_shapes(const py::list& groups, std::size_t g, std::size_t position) const {
+    Call call(schema_.name, [&](std::size_t i) { return path_of(groups, i); });
+    std::optional<StepOptions> shared;
+    const Hyperparameters group = read(call, groups, g, shared);
+    for (const py::handle param : py::list(groups[g][params_key_])) {
+      const auto shape = param.attr("shape").cast<std::vector<std::int64_t>>();
+      group.check_shape(call.check(), position++, Dims(shape));
+    }
+  }
+
   /// The state that a plain, real tensor needs. It stands for a parameter of `whole_size` elements.
   py::list slots(const py::dict& values, py::handle param, std::size_t position,
                  std::int64_t whole_size) const {
@@ -88,7 +99,7 @@ class TorchOptimizer {
     Hyperparameters group = schema_for(values).defaults();
     read_group(call, group, values, Name::kWhole, OtherKeys::ignored);
     if (whole_size < least_compressed(call.check(), values)) group = uncompressed(group);
-    return describe(detail::slots_for(group.declaration(), weight));
+    return describe(detail::slots_for(group.for_shape(weight.shape).declaration(), weight));
   }
 
   /// Steps the `members`, or if there are none all parameters, by their own gradients. Returns the
@@ -125,6 +136,7 @@ class TorchOptimizer {
     call.reduce_with(reduction);
     if (options.skip_if && !reduction.is_none())
       options.skip_if = read_scalar(call, call.hold(reduction.attr("any")(skip_if)), {"found_inf"});
+    if (!reduction.is_none()) adapter_.engine.set_exchange(exchange_for(step));
     return adapter_.step(call, options, step.norm_dtype);
   }
 
@@ -148,8 +160,14 @@ class TorchOptimizer {
     py::object count_capsule;
   };
 
-  /// Parameters, each with its row in the engine's totals.
-  using Rows = std::vector<std::pair<std::size_t, PyObject*>>;
+  /// A parameter, with its row in the engine's totals and its position in the whole list.
+  struct Row {
+    std::size_t row, position;
+    PyObject* param;
+
+    bool operator==(const Row&) const = default;
+  };
+  using Rows = std::vector<Row>;
 
   /// The group whose parameters are being selected.
   struct OpenGroup {
@@ -242,7 +260,7 @@ class TorchOptimizer {
       spec = kind.spec.of(param);
       grad = aligned(known, param, spec, std::move(grad));
       call.note_write(param, kind);
-      step.dtensors.emplace_back(row, param.ptr());
+      step.dtensors.push_back({row, position, param.ptr()});
     }
     py::handle weight = spec ? local(call, param) : param;
     if (!known.fitted || known.is_complex)
@@ -307,11 +325,25 @@ class TorchOptimizer {
     if (step.dtensors.empty()) return py::none();
     if (!reduction_ || step.dtensors != reduced_) {
       py::dict rows;
-      for (const auto& [row, param] : step.dtensors) rows[py::int_(row)] = py::handle(param);
+      for (const Row& own : step.dtensors) rows[py::int_(own.row)] = py::handle(own.param);
       reduction_ = helper("_shards", "reduction_of_rows")(rows);
       reduced_ = step.dtensors;
     }
     return reduction_;
+  }
+
+  /// It calls `exchange` of optimcore.torch._exchange.
+  static detail::Exchange exchange_for(const Step& step) {
+    return [&step](detail::Collective collective, std::span<const detail::Transfer> transfers) {
+      const py::gil_scoped_acquire gil;
+      py::list listed;
+      for (const auto& [position, owner, cut_axes, local, whole] : transfers) {
+        const py::handle param = std::ranges::find(step.dtensors, position, &Row::position)->param;
+        const auto ours = whole.data != nullptr ? std::optional(Buffer{{}, whole}) : std::nullopt;
+        listed.append(py::make_tuple(param, owner, cut_axes, Buffer{{}, local}, ours));
+      }
+      helper("_exchange", "exchange")(listed, collective == detail::Collective::gather);
+    };
   }
 
   const Schema& schema_;
@@ -330,6 +362,7 @@ void bind_torch_optimizer(py::module_& module) {
   py::class_<TorchOptimizer>(module, "TorchOptimizer")
       .def(py::init<const std::string&, py::object>())
       .def("check", &TorchOptimizer::check)
+      .def("check_shapes", &TorchOptimizer::check_shapes)
       .def("slots", &TorchOptimizer::slots)
       .def("step", &TorchOptimizer::step)
       .def("mark_unfitted", &TorchOptimizer::mark_unfitted)

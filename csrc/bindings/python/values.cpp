@@ -34,6 +34,37 @@ std::optional<Scalar> locate(Call& call, py::handle value, Name name) {
   return Scalar(tensor.data, tensor.dtype, tensor.device);
 }
 
+/// Neither a string nor a 0-d array counts.
+bool has_entries(py::handle value) {
+  if (PyTuple_Check(value.ptr()) || PyList_Check(value.ptr())) return true;
+  return PySequence_Check(value.ptr()) != 0 && !PyUnicode_Check(value.ptr()) &&
+         !py::getattr(value, "ndim", py::int_(1)).equal(py::int_(0));
+}
+
+template <std::size_t kCount>
+std::array<double, kCount> read_numbers(const Checker& check, py::handle value, Name name,
+                                        const char* wanted) {
+  const auto must_be = [&] { return std::string("must be ") + wanted + ", got "; };
+  if (!has_entries(value)) check.fail<TypeError>(name, must_be() + type_name(value));
+  const py::tuple given(py::reinterpret_borrow<py::object>(value));
+  if (given.size() != kCount) check.fail(name, must_be() + std::to_string(given.size()));
+  std::array<double, kCount> numbers{};
+  for (std::size_t k = 0; k < kCount; ++k) numbers[k] = read_number(check, given[k], name);
+  return numbers;
+}
+
+template <class T, class Read>
+ShortList<T> read_list(const Checker& check, py::handle value, Name name, Read read) {
+  const py::tuple given(py::reinterpret_borrow<py::object>(value));
+  if (given.empty() || given.size() > ShortList<T>::kCapacity) {
+    check.fail(name, "must list 1 to " + std::to_string(ShortList<T>::kCapacity) +
+                         " entries, got " + std::to_string(given.size()));
+  }
+  ShortList<T> list;
+  for (const py::handle entry : given) list.push_back(read(entry));
+  return list;
+}
+
 }  // namespace
 
 double read_number(const Checker& check, py::handle value, Name name) {
@@ -60,14 +91,26 @@ Scalar read_scalar(Call& call, py::handle value, Name name) {
 }
 
 std::array<double, 2> read_pair(const Checker& check, py::handle value, Name name) {
-  if (PySequence_Check(value.ptr()) == 0 || PyUnicode_Check(value.ptr())) {
-    check.fail<TypeError>(name, "must be a pair of numbers, got " + type_name(value));
+  return read_numbers<2>(check, value, name, "a pair of numbers");
+}
+
+NSCoefficients read_ns_coefficients(const Checker& check, py::handle value, Name name) {
+  if (PyUnicode_Check(value.ptr())) {
+    read_choice(check, value, name, std::array{"polar_express"});
+    return NSCoefficients::polar_express();
   }
-  const py::tuple pair(py::reinterpret_borrow<py::object>(value));
-  if (pair.size() != 2) {
-    check.fail(name, "must be a pair of numbers, got " + std::to_string(pair.size()));
-  }
-  return {read_number(check, pair[0], name), read_number(check, pair[1], name)};
+  const auto read_triple = [&](py::handle triple) {
+    return read_numbers<3>(check, triple, name, "three numbers, or three for each step");
+  };
+  if (!has_entries(value) || py::len(value) == 0 || !has_entries(value[py::int_(0)]))
+    return {read_triple(value)};
+  return {.each_step = read_list<NSCoefficients::Triple>(check, value, name, read_triple)};
+}
+
+RowSplit read_row_split(const Checker& check, py::handle value, Name name) {
+  const auto read_size = [&](py::handle size) { return read_integer(check, size, name); };
+  if (!has_entries(value)) return {read_size(value)};
+  return {.sizes = read_list<std::int64_t>(check, value, name, read_size)};
 }
 
 std::size_t read_choice(const Checker& check, py::handle value, Name name,

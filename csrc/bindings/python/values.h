@@ -6,6 +6,7 @@
 
 #include "bindings/python/call.h"
 #include "optimcore/norms.h"
+#include "optimcore/optimizers.h"
 
 namespace optimcore::bindings {
 
@@ -16,6 +17,10 @@ double read_number(const Checker& check, py::handle value, Name name);
 Scalar read_scalar(Call& call, py::handle value, Name name);
 
 std::array<double, 2> read_pair(const Checker& check, py::handle value, Name name);
+/// "polar_express", three numbers, or a sequence with three for each step.
+NSCoefficients read_ns_coefficients(const Checker& check, py::handle value, Name name);
+/// A number of equal parts, or a sequence of their sizes.
+RowSplit read_row_split(const Checker& check, py::handle value, Name name);
 /// The position of a string among `names`.
 std::size_t read_choice(const Checker& check, py::handle value, Name name,
                         std::span<const char* const> names);

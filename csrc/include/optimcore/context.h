@@ -21,6 +21,16 @@ struct Totals {
   Combine combine = Combine::sum;  ///< How the totals of a tensor's shards make its own.
 };
 
+/// `out = alpha * left * right + beta * out` for each matrix of a stack, as in BLAS's gemm. Each
+/// tensor has the shape (matrices, rows, columns) and the same dtype. Its rows are contiguous,
+/// unless it is a transposed `left` or `right`, whose columns are. If `beta` is 0, `out` may hold
+/// NaN, and must not be read.
+struct MatrixProduct {
+  Tensor out, left, right;
+  double alpha = 1, beta = 0;
+  bool symmetric = false;  ///< The result is, so one triangle may be computed and mirrored.
+};
+
 /// Makes a call that is repeated cheaper, by keeping its scratch memory and what was worked out
 /// about its tensors. Results never depend on it. It serves one call at a time.
 class Workspace {
@@ -44,10 +54,10 @@ struct Context {
   /// CPU threads. Zero means `get_num_threads()`.
   int threads = 0;
 
-  /// Supplies scratch memory, aligned to 16 bytes, at most once a call and before anything is
-  /// written. Unless a workspace keeps it, the pointer is dropped once the work is enqueued, so on
-  /// CUDA the memory must not be reused before `stream` gets there. The defaults are `new` and
-  /// `cudaMallocAsync`.
+  /// Supplies scratch memory, aligned to 16 bytes, before anything is written, and at most once a
+  /// call (twice for Muon). Unless a workspace keeps it, the pointer is dropped once the work is
+  /// enqueued, so on CUDA the memory must not be reused before `stream` gets there. The defaults
+  /// are `new` and `cudaMallocAsync`.
   std::function<std::shared_ptr<void>(std::size_t bytes, Device device)> allocate;
 
   Workspace* workspace = nullptr;
@@ -58,6 +68,10 @@ struct Context {
 
   /// Names entry `index` of a list in error messages. The default gives `grads[3]`.
   std::function<std::string(std::string_view list, std::size_t index)> name;
+
+  /// Computes Muon's products on the CPU, in float32 or float64. Muon needs it there, as optimcore
+  /// links no BLAS. It is called from the calling thread.
+  std::function<void(const MatrixProduct&)> multiply;
 };
 
 }  // namespace optimcore

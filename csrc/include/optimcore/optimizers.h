@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "optimcore/short_list.h"
 #include "optimcore/tensor.h"
 
 namespace optimcore {
@@ -162,5 +163,57 @@ struct LARSOptions {
   Storage storage = {};
 };
 using LARS = Optimizer<LARSOptions>;
+
+/// The (a, b, c) of Muon's Newton-Schulz steps, `X = a X + (b A + c A^2) X` with `A = X X^T`.
+struct NSCoefficients {
+  using Triple = std::array<double, 3>;
+
+  Triple every_step = {3.4445, -4.775, 2.0315};
+  /// If not empty, one for each step, in place of `every_step` and `ns_steps`.
+  ShortList<Triple> each_step = {};
+
+  /// The five steps of Amsel et al., "The Polar Express", with a safety factor of 1.05.
+  static NSCoefficients polar_express();
+  bool operator==(const NSCoefficients&) const = default;
+};
+
+/// How Muon cuts a tensor's rows into separate matrices.
+struct RowSplit {
+  std::int64_t equal_parts = 1;
+  ShortList<std::int64_t> sizes = {};  ///< If not empty, in place of `equal_parts`.
+
+  bool operator==(const RowSplit&) const = default;
+};
+
+/// Muon's factor on the learning rate: `sqrt(max(1, rows / columns))`,
+/// `0.2 sqrt(max(rows, columns))` or `sqrt(rows / columns)`.
+enum class AdjustLR : std::uint8_t { original, match_rms_adamw, spectral_unclamped };
+
+/// Orthogonalised momentum for matrices, and AdamW for all else. On the CPU it needs
+/// `Context::multiply`. A matrix has the moment `momentum_buffer` and, with `normuon_beta`, the
+/// scalars `second_momentum_buffer`: one for each row, in its shape with 1 for each column axis.
+struct MuonOptions {
+  Scalar lr = 1e-3;
+  double weight_decay = 0.1;
+  double momentum = 0.95;
+  bool nesterov = true;
+  NSCoefficients ns_coefficients = {};
+  double eps = 1e-7;
+  std::int64_t ns_steps = 5;
+  AdjustLR adjust_lr_fn = AdjustLR::original;
+  /// Unset, it goes by each tensor's rank. False sends all to AdamW, and true refuses vectors.
+  std::optional<bool> use_muon = {};
+  std::array<double, 2> adamw_betas = {0.9, 0.95};
+  double adamw_eps = 1e-8;
+  /// The leading axes that index separate matrices. The next one is the rows, and the others are
+  /// the columns. Unset, it is 0, but tensors of rank 3 are refused.
+  std::optional<std::int64_t> batch_axes = {};
+  RowSplit split = {};
+  std::optional<double> normuon_beta = {};
+  bool cautious_decay = false;
+  bool maximize = false;
+  Storage storage = {};
+};
+using Muon = Optimizer<MuonOptions>;
 
 }  // namespace optimcore

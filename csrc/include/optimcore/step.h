@@ -33,12 +33,18 @@ struct StateSpec {
   /// For each int8 moment, which must be dense in its weight's axis order: a contiguous, 1-d
   /// tensor with an entry for every block, the last of which may be short.
   std::array<std::optional<Slot>, kMaxMoments> scales;
-  std::optional<Slot> ema;                        ///< It starts as a copy of the weight.
-  std::vector<std::optional<Slot>> scalars = {};  ///< Each is 0-d, and aligned.
+  std::optional<Slot> ema;  ///< It starts as a copy of the weight.
+  /// Each is contiguous and aligned, and 0-d unless the rule's options say otherwise.
+  std::vector<std::optional<Slot>> scalars = {};
 };
 
+/// Under Muon, whose state depends on a weight's shape, this is for a matrix.
 template <class Options>
 StateSpec state_spec(const Options& options, DType weight);
+
+/// The same for a weight of this shape.
+template <class Options>
+StateSpec state_spec(const Options& options, DType weight, const Dims& shape);
 
 /// A weight with its gradient and state, all on one device. A step is fastest when they are
 /// dense and share an axis order.

@@ -12,13 +12,19 @@ OPTIMCORE_DEVICE_INLINE std::uint64_t scramble(std::uint64_t x) {
   return x ^ (x >> 31);
 }
 
-/// The key for one parameter in one step. `Noise` adds its low half to each index, so adding a
-/// shard's `first_index` there gives the shard the noise of its place in the whole tensor.
+/// `Noise` adds a key's low half to each index. So adding a part's `first_index` there gives that
+/// part the noise of its place in the whole tensor.
+OPTIMCORE_DEVICE_INLINE std::uint64_t with_first_index(std::uint64_t key,
+                                                       std::uint32_t first_index) {
+  return (key >> 32 << 32) | static_cast<std::uint32_t>(key + first_index);
+}
+
+/// The key for one parameter, or a shard of it, in one step.
 OPTIMCORE_DEVICE_INLINE std::uint64_t noise_key(std::uint64_t seed, std::uint64_t step,
                                                 std::uint64_t position, std::uint32_t first_index) {
   const std::uint64_t key =
       scramble(scramble(scramble(seed + 0x9E3779B97F4A7C15U) + step) + position);
-  return (key >> 32 << 32) | static_cast<std::uint32_t>(key + first_index);
+  return with_first_index(key, first_index);
 }
 
 /// The noise of some elements in one step. Under a random key each draw is exactly uniform.

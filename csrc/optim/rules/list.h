@@ -1,5 +1,6 @@
 // Every rule, and its kind of stages. The build compiles rules/<its name in lower case>.h once for
-// each backend, and the C++ classes and the schemas are generated from this list.
+// each backend, and the C++ classes and the schemas are generated from this list. A rule with
+// stages of its own has a folder for those instead, which also defines its schema.
 #pragma once
 
 #include "optim/schema.h"
@@ -11,6 +12,7 @@
   X(LAMB, TRUST_RATIO)     \
   X(LARS, TRUST_RATIO)     \
   X(Lion, ELEMENTWISE)     \
+  X(Muon, OWN_STAGES)      \
   X(NAdam, ELEMENTWISE)    \
   X(RAdam, ELEMENTWISE)    \
   X(RMSprop, ELEMENTWISE)  \

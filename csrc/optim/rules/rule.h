@@ -21,6 +21,9 @@
 
 namespace optimcore::detail {
 
+/// After a field's choices: Python may spell the first one as None.
+struct NoneIsFirst {};
+
 /// The parts that most rules do without.
 struct RuleDefaults {
   /// False if the formula asks no more of `t` than whether it is 1. Checkpoints may then lack it.
@@ -28,6 +31,9 @@ struct RuleDefaults {
 
   /// Slots with shapes of their own. `prepare` then gets their addresses as a fifth argument.
   static constexpr std::array<SlotSpec, 0> statistics(const auto& /*o*/) { return {}; }
+  /// Weights of a lower rank follow the rule named `kFallback`, with the options `fallback(o)`.
+  /// `misfit(o, shape)` then says what is wrong with any other shape, if anything.
+  static constexpr std::int64_t least_rank(const auto& /*o*/) { return 0; }
   /// Why these options cannot be used together.
   static const char* conflict(const auto& /*o*/) { return nullptr; }
   /// What a user of these options should be warned of.

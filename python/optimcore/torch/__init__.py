@@ -3,15 +3,19 @@
 from . import _optimizers
 from ._clipping import adaptive_clip_grad_, clip_grad_norm_, clip_grad_value_
 from ._group_norm import GroupNorm, group_norm
+from ._muon import Muon
+from ._muon_groups import muon_groups
 from ._optimizers import *  # noqa: F403
 from ._replacing import replace_group_norm, restore_group_norm
 
 __all__ = [
     "GroupNorm",
+    "Muon",
     "adaptive_clip_grad_",
     "clip_grad_norm_",
     "clip_grad_value_",
     "group_norm",
+    "muon_groups",
     "replace_group_norm",
     "restore_group_norm",
 ]

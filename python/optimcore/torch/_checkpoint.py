@@ -72,8 +72,9 @@ def _read_groups(
 ) -> Groups:
     """The optimizer's groups with the checkpoint's values."""
     both = optimizer.param_groups, saved["param_groups"]
+    may_lack = {*DEFAULTS, *optimizer._added_options}
     for name in _core.schemas[optimizer._rule].defaults():
-        if name not in DEFAULTS and any(name not in group for group in both[1]):
+        if name not in may_lack and any(name not in group for group in both[1]):
             raise ValueError(f"{where}: this is another optimizer's checkpoint: it lacks {name}")
     kept = ["params", *[*_OWN_OPTIONS, "min_8bit_size"] * convert]
     return [
@@ -103,7 +104,7 @@ def _read_states(
         ):
             _refuse_unknown_state(spec, others, schema.state_names(theirs), min(foreign))
         tolerance = Tolerance(
-            may_lack=lambda slot: slot.optional or (slot.role == "count" and not schema.uses_count),
+            may_lack=lambda slot: slot.optional,
             casts=True,
             # Our own checkpoint may be from before its state could follow a new `state_dtype`.
             recodes=convert or "state_dtype" in theirs,

@@ -48,6 +48,8 @@ class Optimizer(torch.optim.Optimizer):
     _constants: ClassVar[dict[str, Any]] = {}
     #: The keywords that all optimizers take, with this one's defaults.
     _keywords: ClassVar[dict[str, Any]] = KEYWORDS
+    #: The rule's hyperparameters that its namesake in another library lacks.
+    _added_options: ClassVar[tuple[str, ...]] = ()
     _takes_sparse: ClassVar[bool] = False
     state: dict[Any, Any]
     param_groups: list[dict[str, Any]]
@@ -115,6 +117,9 @@ class Optimizer(torch.optim.Optimizer):
             raise ValueError(f"{self._rule}: differentiable=True is not supported")
         self._engine.check(groups)
 
+    def _check_params(self, group: dict[str, Any]) -> None:
+        """Refuses the parameters of a valid new group, if the rule cannot take them."""
+
     def _members(self) -> list[Member]:
         return members_of(self.param_groups)
 
@@ -152,6 +157,7 @@ class Optimizer(torch.optim.Optimizer):
             tidy(self._rule, group, self.defaults)
             # With the first, which is enough to compare what all groups share.
             self._check([*self.param_groups[:1], group])
+            self._check_params(group)
             self.param_groups.append(group)
             self._param_ids.update(map(id, group["params"]))
             self._chosen.update(given)

@@ -2,12 +2,13 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from .. import _core
+from .. import _core, _dtensor
+from .._slots import dense_strides, summed_shape
 from .._types import Array
 
 
@@ -29,25 +30,25 @@ def as_real(tensor: Array, for_reading: bool = False) -> Array:
 
 
 def sharded_axes(tensor: Array) -> tuple[int, ...]:
-    """The axes of its mesh along which the ranks hold different parts."""
-    if not is_dtensor(tensor):
-        return ()
-    shape = tensor.device_mesh.shape
-    return tuple(
-        i for i, p in enumerate(tensor.placements) if shape[i] > 1 and not p.is_replicate()
-    )
+    return _dtensor.sharded_axes(tensor) if is_dtensor(tensor) else ()
 
 
-def wrap(part: Array, like: Array) -> Array:
-    """`part` as this rank's share of a tensor that is spread as `like` is."""
+def wrap(part: Array, like: Array, summed_axes: Collection[int] = ()) -> Array:
+    """`part` as this rank's share of a tensor that is spread as `like` is, but for `summed_axes`,
+    where it has length 1."""
     if not is_dtensor(like):
         return part
-    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor import DTensor, Replicate
 
+    meta, placements = like._spec.tensor_meta._replace(dtype=part.dtype), like.placements
+    if summed_axes:
+        shape = torch.Size(summed_shape(like.shape, summed_axes))
+        meta = meta._replace(shape=shape, stride=dense_strides(shape, range(len(shape))))
+        placements = tuple(
+            Replicate() if getattr(p, "dim", None) in summed_axes else p for p in placements
+        )
     # The constructor, because `from_local` would move an offloaded part to the mesh's device.
-    meta = like._spec.tensor_meta._replace(dtype=part.dtype)
-    spec = type(like._spec)(like.device_mesh, like.placements, meta)
-    return DTensor(part, spec, requires_grad=False)
+    return DTensor(part, type(like._spec)(like.device_mesh, placements, meta), requires_grad=False)
 
 
 def copy_into(target: Array, value: Array) -> None:

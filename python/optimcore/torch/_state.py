@@ -9,12 +9,11 @@ import torch
 
 from .. import _core
 from .._saved_state import Blocks, Source, Tolerance, blocks_of, find_sources, read_count
-from .._slots import Slot, dense_strides
+from .._slots import Slot, dense_strides, summed_shape
 from .._types import Array
 from ._shards import as_real, copy_into, is_dtensor, local, sharded_axes, wrap
 
 State = dict[str, Any]
-_WEIGHT_SHAPED = ("master", "moment", "average")
 _ANYTHING = Tolerance(may_lack=lambda _: True, casts=True, recodes=True, reblocks=True)
 
 
@@ -52,7 +51,9 @@ class StateSpec:
     def sources(self, state: Mapping[str, Any], tolerance: Tolerance) -> dict[str, Source]:
         """Checks `state`, and finds in it what each slot is to hold."""
         whole = [
-            slot._replace(shape=tuple(self.param.shape)) if slot.role in _WEIGHT_SHAPED else slot
+            slot._replace(shape=summed_shape(self.param.shape, slot.summed_axes))
+            if slot.follows_weight
+            else slot
             for slot in self.slots
         ]
         saved = self._by_name(self._as_real(state))
@@ -86,7 +87,7 @@ class StateSpec:
         if self._has_blocks():
             state["block_axes"] = torch.tensor(self._blocks().axes, dtype=torch.int64, device="cpu")
         for slot in self.slots if self.is_complex else ():
-            if slot.role in _WEIGHT_SHAPED and slot.dtype in ("float32", "float64"):
+            if slot.follows_weight and slot.dtype in ("float32", "float64"):
                 state[slot.key] = torch.view_as_complex(state[slot.key])
         return state
 
@@ -185,7 +186,7 @@ class StateSpec:
             return self._new_scales()
         dtype = getattr(torch, slot.dtype)
         new = torch.empty_strided(slot.shape, slot.strides, dtype=dtype, device=device)
-        return wrap(new, self.param) if slot.role in _WEIGHT_SHAPED else new
+        return wrap(new, self.param, slot.summed_axes) if slot.follows_weight else new
 
     def _new_scales(self) -> Array:
         param, shape = self.param, self._blocks().scales_shape

@@ -1,0 +1,88 @@
+"""Muon's step, on every matrix of a model but its embeddings and its head."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+import optimcore as oc
+import optimcore.torch
+
+from .operation import Data, Operation, Tensor, probes
+from .steps import ours, timm_optimizer, with_torch
+from .workloads import MODELS, Shape
+
+#: With a rate this large, an error in the direction shows in the weights.
+OPTIONS = {"lr": 1.0, "weight_decay": 0.1, "momentum": 0.95, "nesterov": True}
+#: Where the others lie among a model's matrices.
+_HIDDEN = {
+    "resnet50": slice(-1),
+    "gpt2": slice(2, None),
+    "bert_large": slice(3, None),
+    "llama_1b": slice(1, None),
+}
+
+
+def hidden_matrices(model: str) -> list[Shape]:
+    """Convolutions are flattened, as torch's Muon needs."""
+    matrices: list[Shape] = [(s[0], math.prod(s[1:])) for s in MODELS[model]() if len(s) > 1]
+    return matrices[_HIDDEN.get(model, slice(None))]
+
+
+def direction(gradient: Tensor) -> Tensor:
+    rows, columns = gradient.shape
+    x = (gradient.T if rows > columns else gradient) / gradient.norm()
+    for _ in range(5):
+        gram = x @ x.T
+        x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
+    return math.sqrt(rows / columns) * x.T if rows > columns else x
+
+
+def first_step(data: Data) -> list[Tensor]:
+    pairs = zip(probes(data.params()), probes(data.grads()), strict=True)
+    return [0.9 * p.double() - direction(g.double()) for p, g in pairs]
+
+
+OPERATIONS = {
+    "muon": Operation(
+        32,
+        first_step,
+        {
+            "optimcore": partial(ours, oc.Muon, **OPTIONS),
+            "optimcore.torch": partial(with_torch, partial(optimcore.torch.Muon, **OPTIONS)),
+            "torch-default": partial(with_torch, partial(torch.optim.Muon, **OPTIONS)),
+            "timm": timm_optimizer("Muon", adjust_lr_fn="original", **OPTIONS),
+        },
+        tolerance=2e-2,
+        shapes_of=hidden_matrices,
+    )
+}
+
+
+class TorchMuonAndAdamW:
+    """The two optimizers that a whole model needs in torch, for the groups of `muon_groups`."""
+
+    def __init__(self, groups: list[dict[str, Any]], lr: float, **options: Any) -> None:
+        matrices, others = ([g for g in groups if g["use_muon"] is use] for use in (True, False))
+        self.parts = [
+            torch.optim.Muon(matrices, lr, weight_decay=0.1, **options),
+            torch.optim.AdamW(others, lr, betas=(0.9, 0.95), weight_decay=0.1, fused=True),
+        ]
+        self.param_groups = [group for part in self.parts for group in part.param_groups]
+
+    @property
+    def state(self) -> dict[Tensor, dict[str, Tensor]]:
+        return {**self.parts[0].state, **self.parts[1].state}
+
+    def step(self) -> None:
+        for part in self.parts:
+            part.step()
+
+
+def for_model(make: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """A maker of a Muon for a model, at learning rates that suit AdamW."""
+    return lambda model, lr: make(
+        optimcore.torch.muon_groups(model), lr, adjust_lr_fn="match_rms_adamw", **options
+    )

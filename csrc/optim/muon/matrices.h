@@ -1,0 +1,36 @@
+// The matrices that one tensor holds, and how each is stored for its products.
+#pragma once
+
+#include <vector>
+
+#include "optimcore/optimizers.h"
+
+namespace optimcore::detail {
+
+/// One matrix, as a box in its tensor. It keeps the tensor's rank, with 1 for each batch axis.
+struct MatrixBox {
+  Dims offset, shape;
+  int row_axis;
+  std::int64_t rows, columns;
+  std::int64_t first_row;  ///< Counted through all of the tensor's matrices.
+
+  /// The same part of any tensor of that shape.
+  Tensor in(Tensor tensor) const;
+};
+
+/// `shape` must suit the options. An empty tensor has no matrices.
+std::vector<MatrixBox> matrices_in(const Dims& shape, const MuonOptions& options);
+
+/// A matrix in scratch memory. Transposing a matrix, or reordering its columns, does the same to
+/// its orthogonalisation. So it is stored in its source's memory order, and copied as a whole.
+struct StoredMatrix {
+  bool is_transposed;
+  std::int64_t rows, columns;  ///< As stored.
+
+  static StoredMatrix for_source(const Tensor& source, const MatrixBox& box);
+
+  /// `stack`, which holds only this matrix, as a tensor whose elements pair up with `source`'s.
+  Tensor shaped_like(const Tensor& source, const MatrixBox& box, const Tensor& stack) const;
+};
+
+}  // namespace optimcore::detail

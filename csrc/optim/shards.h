@@ -1,0 +1,40 @@
+// Parameters that are spread over several ranks.
+#pragma once
+
+#include <functional>
+#include <span>
+
+#include "optimcore/tensor.h"
+
+namespace optimcore::detail {
+
+/// The ranks that hold the different parts of a tensor.
+struct ShardGroup {
+  std::int64_t id = 0;  ///< Tensors with the same id are spread over the same ranks.
+  int rank = 0, size = 1;
+  int last_axis = -1;  ///< Of the tensor's axes that are cut.
+};
+
+/// Where a local tensor lies within the whole one.
+struct Shard {
+  Dims whole_shape;
+  Dims offset;
+  ShardGroup group = {};
+};
+
+/// A tensor whose first `cut_axes` are spread as those of the parameter at `position` are. Both
+/// views are row-major, and `whole` has memory only on the rank that is its `owner`.
+struct Transfer {
+  std::uint32_t position;
+  int owner;
+  std::size_t cut_axes;
+  Tensor local, whole;
+};
+
+enum class Collective : std::uint8_t { gather, scatter };
+
+/// Copies all ranks' parts to the owners, or back, in the stream's order. All transfers of one call
+/// have the same `ShardGroup`.
+using Exchange = std::function<void(Collective, std::span<const Transfer>)>;
+
+}  // namespace optimcore::detail

@@ -1,0 +1,17 @@
+// The two ways to multiply on CUDA. Each works on the current device, once it is prepared there.
+#pragma once
+
+#include "products/products.h"
+
+namespace optimcore::detail::cuda {
+
+/// False unless the device is a Hopper GPU.
+bool prepare_hopper();
+/// For float16. One launch serves several products, whatever their shapes.
+void multiply_on_hopper(std::span<const Product> products, void* stream);
+
+/// Throws DeviceError, in the name of `operation`, if cuBLAS cannot be loaded.
+void prepare_cublas(const char* operation);
+void multiply_with_cublas(std::span<const Product> products, void* stream);
+
+}  // namespace optimcore::detail::cuda

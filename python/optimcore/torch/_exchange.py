@@ -1,0 +1,95 @@
+"""Moving shards to the rank that orthogonalises their matrix, and the results back."""
+
+import functools
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from .. import _core
+from .._dtensor import part_at, sharded_axes
+from .._types import Array
+
+
+class Transfer(NamedTuple):
+    """See csrc/optim/shards.h."""
+
+    param: Array
+    owner: int
+    cut_axes: int
+    local: _core.Buffer
+    whole: _core.Buffer | None
+
+
+class _Peers(NamedTuple):
+    """The ranks that share a tensor, in their process group's order."""
+
+    group: Any
+    #: Each one's number as an owner, and its coordinate on the mesh's sharded axes.
+    places: list[tuple[int, tuple[int, ...]]]
+
+
+@functools.cache
+def _group_of(world: Any, ranks: tuple[int, ...]) -> Any:
+    """A mesh has a group for each of its axes, but none for several."""
+    return dist.new_group(list(ranks), use_local_synchronization=True)
+
+
+def _peers(param: Array) -> _Peers:
+    mesh, axes = param.device_mesh, sharded_axes(param)
+    ours = mesh.get_coordinate()
+    grid = mesh.mesh[tuple(slice(None) if axis in axes else at for axis, at in enumerate(ours))]
+    ranks = grid.flatten().tolist()
+    group = (
+        mesh.get_group(axes[0])
+        if len(axes) == 1
+        else _group_of(dist.group.WORLD, tuple(sorted(ranks)))
+    )
+    places = enumerate(itertools.product(*map(range, grid.shape)))
+    return _Peers(group, sorted(places, key=lambda p: dist.get_group_rank(group, ranks[p[0]])))
+
+
+def exchange(described: Sequence[tuple[Any, ...]], is_gather: bool) -> None:
+    """One all-to-all for each dtype. All the parameters are spread over the same ranks."""
+    transfers = list(map(Transfer._make, described))
+    peers, device = _peers(transfers[0].param), transfers[0].param.device_mesh.device_type
+    # For each dtype and each peer: our parts of its tensors, and its parts of ours.
+    parts: dict[Any, tuple[list[list[Array]], list[list[Array]]]] = defaultdict(
+        lambda: ([[] for _ in peers.places], [[] for _ in peers.places])
+    )
+    for param, owner, cut_axes, local_buffer, whole_buffer in transfers:
+        local = torch.from_dlpack(local_buffer)
+        whole = None if whole_buffer is None else torch.from_dlpack(whole_buffer)
+        ours, theirs = parts[local.dtype]
+        for peer, (number, coordinate) in enumerate(peers.places):
+            if number == owner:
+                ours[peer].append(local)
+            if whole is not None:
+                theirs[peer].append(whole[tuple(part_at(param, coordinate)[:cut_axes])])
+    for dtype, (ours, theirs) in parts.items():
+        sources, targets = (ours, theirs) if is_gather else (theirs, ours)
+        sent, sent_sizes, sent_views = _packed(sources, dtype, device)
+        received, received_sizes, received_views = _packed(targets, dtype, device)
+        _copy(sent_views, list(itertools.chain(*sources)))
+        dist.all_to_all_single(received, sent, received_sizes, sent_sizes, peers.group)
+        _copy(list(itertools.chain(*targets)), received_views)
+
+
+def _packed(
+    lists: list[list[Array]], dtype: Any, device: str
+) -> tuple[Array, list[int], list[Array]]:
+    """A buffer for all of these tensors, each list's size in it, and a view for each tensor."""
+    sizes = [sum(tensor.numel() for tensor in tensors) for tensors in lists]
+    buffer = torch.empty(sum(sizes), dtype=dtype, device=device)
+    shapes = [tensor.shape for tensor in itertools.chain(*lists)]
+    flat = buffer.split(list(map(math.prod, shapes))) if shapes else ()
+    return buffer, sizes, [part.view(shape) for part, shape in zip(flat, shapes, strict=True)]
+
+
+def _copy(targets: list[Array], sources: list[Array]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
