@@ -1,4 +1,6 @@
-"""Muon's matrices: their accuracy, their batches and what is refused. test_rules.py has its options."""
+"""Muon's accuracy, batches and refusals. test_rules.py covers its options."""
+
+import os
 
 import numpy as np
 import pytest
@@ -24,6 +26,7 @@ from libraries import (
     wide,
 )
 from muon_reference import lr_factor, orthogonalised
+from processes import python
 from reference import Twin, muon
 
 BARE = {"lr": 1, "weight_decay": 0}
@@ -117,6 +120,27 @@ def test_a_bad_matrix_reaches_no_other(products, options, bad):
     # That left NaN in the scratch memory, padding included.
     again = first_moves(products, random_arrays(0, shapes), batch_axes=1, **options)
     assert_same_bits(again, expected)
+
+
+WITHOUT_CUBLAS = """
+import cupy, optimcore as oc
+matrix, vector = cupy.ones((2, 2), "float32"), cupy.ones(2, "float32")
+oc.SGD(vector, lr=1).step(cupy.ones_like(vector))
+try:
+    oc.Muon([vector, matrix]).step([cupy.ones_like(vector), cupy.ones_like(matrix)])
+except RuntimeError as error:
+    print(vector.tolist(), matrix.tolist(), error)
+"""
+
+
+@needs_gpu
+def test_without_cublas_it_says_what_to_install(tmp_path):
+    for version in (12, 13):  # The loader stops at these, which it cannot open.
+        (tmp_path / f"libcublasLt.so.{version}").touch()
+    path = f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', '')}"
+    result = python("-c", WITHOUT_CUBLAS, LD_LIBRARY_PATH=path, OPTIMCORE_CUBLAS_ONLY="1")
+    assert result.stdout.startswith("[0.0, 0.0] [[1.0, 1.0], [1.0, 1.0]]"), result.stderr
+    assert "pip install nvidia-cublas" in result.stdout
 
 
 @st.composite
@@ -254,7 +278,7 @@ def test_a_later_change_that_does_not_fit_changes_nothing(backend):
     opt.step(grads)
     before = opt.state_dict(), list(map(host, params))
     for name, value in {"use_muon": False, "normuon_beta": 0.5, "batch_axes": 1}.items():
-        with pytest.raises(ValueError, match="cannot change|make a new optimizer"):
+        with pytest.raises(ValueError, match=r"cannot change|make a new optimizer"):
             setattr(opt, name, value)
     opt.split = 4
     with pytest.raises(ValueError, match="has 6 rows, but split asks for 4"):
