@@ -49,12 +49,14 @@ TEST_CASE("muon steps matrices of any shape") {
       return std::abs(found + move * g / 2) <= 0.02 * move * g;
     }));
   };
-  for (const auto& [rows, columns] : {std::pair{3, 5}, {9, 9}, {70, 20}}) {
+  for (const auto& [rows, columns] : {std::pair{3, 5}, {9, 9}, {70, 20}, {41, 11}}) {
     check(rows, columns, {.lr = 1});
     check(rows, columns, {.lr = 1, .storage = {.state_dtype = oc::StateDType::int8}});
   }
   check(9, 20, {.lr = 1, .normuon_beta = 0.9});
-  if (device().is_cuda()) check(300, 531, {.lr = 1});  // Several tiles each way.
+  if (!device().is_cuda()) return;
+  check(300, 531, {.lr = 1});  // Several tiles each way.
+  check(8, 1100, {.lr = 1});   // A thin product, in which a warp has several turns.
 }
 
 TEST_CASE("muon gives vectors to adamw and stages matrices that share blocks") {

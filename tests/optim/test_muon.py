@@ -31,6 +31,7 @@ from reference import Twin, muon
 
 BARE = {"lr": 1, "weight_decay": 0}
 SHAPES = [(96, 96), (64, 300), (300, 64), (131, 157), (259, 777), (1, 50), (50, 1), (8, 2049)]
+SHAPES += [(2049, 13), (16, 1100), (15, 19), (17, 40)]  # Around the limit of thin products.
 SPECTRA = {
     "gaussian": None,
     "power law": lambda n: 1 / np.arange(1, n + 1),
@@ -109,7 +110,7 @@ def test_a_zero_gradient_only_decays(products, options):
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 @pytest.mark.parametrize("options", [{}, {"normuon_beta": 0.9}], ids=str)
 def test_a_bad_matrix_reaches_no_other(products, options, bad):
-    shapes = [(3, 20, 70), (3, 20, 45), (3, 70, 20), (3, 21, 21)]
+    shapes = [(3, 20, 70), (3, 20, 45), (3, 70, 20), (3, 21, 21), (3, 5, 33), (3, 33, 5)]
     grads = random_arrays(0, shapes)
     expected = first_moves(products, grads, batch_axes=1, **options)
     for grad in grads:

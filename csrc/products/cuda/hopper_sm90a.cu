@@ -78,7 +78,8 @@ bool prepare_hopper() { return resident_clusters() > 0; }
 void multiply_on_hopper(std::span<const Product> products, void* stream) {
   // The deepest tiles go first, so that short ones even out the end.
   std::vector<const Product*> order;
-  for (const Product& product : products) order.push_back(&product);
+  for (const Product& product : products)
+    is_thin(product) ? multiply_thin_on_hopper(product, stream) : order.push_back(&product);
   std::ranges::stable_sort(order, std::greater{}, [](auto* p) { return p->left.shape[2]; });
   const bool dependent = capabilities_of(multiply_tiles).dependent_launch;
   for (std::size_t next = 0; next < order.size();) {

@@ -9,6 +9,9 @@ namespace optimcore::detail::cuda {
 bool prepare_hopper();
 /// For float16. One launch serves several products, whatever their shapes.
 void multiply_on_hopper(std::span<const Product> products, void* stream);
+/// That passes on those of which two of the three sides are at most 16.
+bool is_thin(const Product& product);
+void multiply_thin_on_hopper(const Product& product, void* stream);
 
 /// Throws DeviceError, in the name of `operation`, if cuBLAS cannot be loaded.
 void prepare_cublas(const char* operation);
