@@ -14,8 +14,10 @@ import torch
 import transformers
 
 import optimcore.torch
+import optimcore.transformers
 
 from . import muon
+from .adaptive import TRAINERS_ADAFACTOR
 from .networks import on_parameters
 from .operation import OURS, Contender, Tensor, is_installed
 from .steps import EIGHT_BIT_PEERS, eight_bit_adamw
@@ -33,6 +35,7 @@ CONFIG = transformers.LlamaConfig(
 )
 BATCHES = [(1, 512), (4, 2048)]
 MUON = partial(optimcore.torch.Muon, max_grad_norm=1.0)
+ADAFACTOR = partial(optimcore.transformers.Adafactor, max_grad_norm=1.0, **TRAINERS_ADAFACTOR)
 #: Ours clips in its own step, and torch clips for the others.
 OPTIMIZERS: dict[str, Callable[..., Any] | None] = {
     "torch-none": None,
@@ -43,6 +46,8 @@ OPTIMIZERS: dict[str, Callable[..., Any] | None] = {
     # This keeps what torch's does: bfloat16 state and no master.
     f"{OURS}-muon": muon.for_model(MUON, state_dtype="bfloat16", weight_update="stochastic"),
     f"{OURS}-muon-master": muon.for_model(MUON),
+    "transformers-adafactor": on_parameters(transformers.Adafactor, **TRAINERS_ADAFACTOR),
+    f"{OURS}-adafactor": on_parameters(ADAFACTOR, weight_update="stochastic"),
 }
 
 
@@ -83,7 +88,7 @@ def main() -> None:
     print(f"Batches of {BATCHES} tokens. torch-none is the forward and backward passes alone.")
     for name in filter(is_installed, OPTIMIZERS):
         if peers is None or name in (*peers, OURS):
-            print(f"{name:21} {measure(name)}", flush=True)
+            print(f"{name:22} {measure(name)}", flush=True)
             gc.collect()
 
 

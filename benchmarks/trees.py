@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import torch
 
-from . import gradients, muon, steps
+from . import adaptive, gradients, muon, steps
 from .operation import OURS, Contender, Data, Row, Tensor, is_installed, probes
 from .timing import median_seconds, plain_copy, wait
 from .workloads import MODELS
 
-OPERATIONS = steps.OPERATIONS | muon.OPERATIONS | gradients.OPERATIONS
+OPERATIONS = steps.OPERATIONS | muon.OPERATIONS | adaptive.OPERATIONS | gradients.OPERATIONS
 PEERS = sorted({c for operation in OPERATIONS.values() for c in operation.contenders} - {OURS})
 
 

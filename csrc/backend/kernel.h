@@ -11,7 +11,11 @@
 //
 // A decision is the scalar work between two passes. It runs on the device, so the host never waits
 // for a total. It has a Reducer that combines the per-entry totals into one, `report(total)`,
-// called once, and `operator()(total, entry)`, called for each entry.
+// called once, and `operator()(total, entry)`, called for each entry. If entries have several
+// totals (kSums), it has only `report`, which gets an array.
+//
+// An index loop is scalar work for each index of each entry: `operator()(entry, index)`. It is also
+// called beyond an entry's last index, up to the end of that chunk.
 #pragma once
 
 #include "backend/dtypes.h"
@@ -45,6 +49,7 @@ struct Kernel {
 /// The defaults for every decision.
 struct Decision {
   using Reducer = Sum;
+  static constexpr int kSums = 1;
 
   OPTIMCORE_DEVICE_INLINE void report(double /*total*/) const {}
 };

@@ -13,9 +13,27 @@ struct Place {
   std::int64_t row, column;
 };
 
+/// 2^64 / columns, rounded down.
+constexpr std::uint64_t reciprocal_of(std::int64_t columns) {
+  return ~std::uint64_t{0} / (columns > 0 ? columns : 1);
+}
+
+/// The quotient and the remainder of `index / columns`, without a division.
+OPTIMCORE_DEVICE_INLINE Place divide(std::int64_t index, std::int64_t columns,
+                                     std::uint64_t reciprocal) {
+#ifdef __CUDACC__
+  const auto row = static_cast<std::int64_t>(__umul64hi(index, reciprocal));
+#else
+  const auto row = static_cast<std::int64_t>(
+      static_cast<__uint128_t>(static_cast<std::uint64_t>(index)) * reciprocal >> 64);
+#endif
+  const std::int64_t column = index - row * columns;
+  return column < columns ? Place{row, column} : Place{row + 1, column - columns};
+}
+
 struct Matrix {
   std::int64_t rows, columns;
-  std::uint64_t reciprocal;    ///< 2^64 / columns, rounded down.
+  std::uint64_t reciprocal;    ///< Of `columns`.
   std::int64_t first_unit;     ///< Among the units of all entries.
   std::int64_t first_partial;  ///< Among the partial totals of all entries.
   std::int32_t tile_rows, tile_columns;
@@ -27,14 +45,7 @@ struct Matrix {
   OPTIMCORE_DEVICE_INLINE std::int64_t units() const { return by_column ? columns : rows; }
 
   OPTIMCORE_DEVICE_INLINE Place place_of(std::int64_t index) const {
-#ifdef __CUDACC__
-    const auto row = static_cast<std::int64_t>(__umul64hi(index, reciprocal));
-#else
-    const auto row = static_cast<std::int64_t>(
-        static_cast<__uint128_t>(static_cast<std::uint64_t>(index)) * reciprocal >> 64);
-#endif
-    const std::int64_t column = index - row * columns;
-    return column < columns ? Place{row, column} : Place{row + 1, column - columns};
+    return divide(index, columns, reciprocal);
   }
 
   OPTIMCORE_DEVICE_INLINE void advance(Place& place) const {
@@ -52,11 +63,8 @@ OPTIMCORE_DEVICE_INLINE Tile tile_in(const Matrix& m, std::uint32_t number) {
   const std::uint32_t down = number / m.tiles_across;
   const std::uint32_t across = number % m.tiles_across;
   const Place corner{std::int64_t{down} * m.tile_rows, std::int64_t{across} * m.tile_columns};
-  const auto within = [](std::int64_t left, int most) {
-    return static_cast<int>(left < most ? left : most);
-  };
-  return {corner, within(m.rows - corner.row, m.tile_rows),
-          within(m.columns - corner.column, m.tile_columns), m.by_column ? down : across};
+  return {corner, at_most(m.rows - corner.row, m.tile_rows),
+          at_most(m.columns - corner.column, m.tile_columns), m.by_column ? down : across};
 }
 
 /// The units in one chunk of `UnitPass::split`.

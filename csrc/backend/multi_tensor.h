@@ -39,6 +39,21 @@ struct Pass {
   std::uint32_t chunk_size;
 };
 
+/// The indices in a chunk of an index loop.
+inline constexpr int kLoopChunk = 256;
+
+OPTIMCORE_DEVICE_INLINE int at_most(std::int64_t count, int most) {
+  return static_cast<int>(count < most ? count : most);
+}
+
+/// For `gather_runs`: the next `length` elements have one value in common, and each has its `own`.
+template <class T>
+struct Run {
+  T common;
+  const T* own;
+  std::int64_t length;
+};
+
 /// A run of one entry's elements.
 struct Chunk {
   std::uint32_t entry;

@@ -45,6 +45,24 @@ class Executor : public Backend {
     declare(&pointer, tables_.emplace_back(count).data(), count * sizeof(std::uint32_t));
   }
 
+  /// `chunks_of(i)` says how many chunks entry `i` has.
+  template <int N, class Count>
+  void plan(Pass<N>& pass, const TensorList<N>& list, Count chunks_of) {
+    std::vector<std::uint32_t>& first_chunk = tables_.emplace_back(list.entries.size() + 1);
+    std::int64_t chunks = 0;
+    for (std::size_t i = 0; i < list.entries.size(); ++i) {
+      chunks += chunks_of(i);
+      first_chunk[i + 1] = static_cast<std::uint32_t>(chunks);
+    }
+    check_chunk_count(chunks);
+    pass.elements = list.elements;
+    pass.entry_count = static_cast<std::uint32_t>(list.entries.size());
+    pass.chunk_count = first_chunk.back();
+    stage(pass.entries, list.entries);
+    stage(pass.stride_table, list.stride_table);
+    stage(pass.first_chunk, first_chunk);
+  }
+
   /// Plans a pass over the `chosen` entries, in chunks of a size that suits `map` with kernel K.
   template <class K, int N, class Chosen = Everything>
   void plan_map(Pass<N>& pass, const TensorList<N>& list, Chosen chosen = {}) {
@@ -69,6 +87,12 @@ class Executor : public Backend {
     pass.split.elements = list.partials;
     stage(pass.matrices, matrices);
     reserve(pass.partials, list.partials * sums);
+  }
+
+  /// `count_of(i)` says how many indices entry `i` has.
+  template <class Count>
+  void plan_index_loop(Pass<kPair>& pass, const TensorList<kPair>& list, Count count_of) {
+    plan(pass, list, [&](std::size_t i) { return ceil_div(count_of(i), kLoopChunk); });
   }
 
   static void check_chunk_count(std::int64_t chunks);
@@ -114,6 +138,13 @@ class Executor : public Backend {
     cpu::reduce_units(kernel, pass, threads());
   }
 
+  template <class Loop>
+  void index_loop(const Loop& loop, const Pass<kPair>& pass) const {
+    if (pass.chunk_count == 0) return;
+    if (on_cuda([&](auto stream) { cuda::index_loop(loop, pass, stream); })) return;
+    cpu::index_loop(loop, pass, threads());
+  }
+
   template <class D>
   void decide(const D& decision, const double* totals, std::size_t entry_count) const {
     const auto count = static_cast<std::uint32_t>(entry_count);
@@ -130,24 +161,6 @@ class Executor : public Backend {
     std::size_t bytes;
     std::size_t offset = 0;
   };
-
-  /// `chunks_of(i)` says how many chunks entry `i` has.
-  template <int N, class Count>
-  void plan(Pass<N>& pass, const TensorList<N>& list, Count chunks_of) {
-    std::vector<std::uint32_t>& first_chunk = tables_.emplace_back(list.entries.size() + 1);
-    std::int64_t chunks = 0;
-    for (std::size_t i = 0; i < list.entries.size(); ++i) {
-      chunks += chunks_of(i);
-      first_chunk[i + 1] = static_cast<std::uint32_t>(chunks);
-    }
-    check_chunk_count(chunks);
-    pass.elements = list.elements;
-    pass.entry_count = static_cast<std::uint32_t>(list.entries.size());
-    pass.chunk_count = first_chunk.back();
-    stage(pass.entries, list.entries);
-    stage(pass.stride_table, list.stride_table);
-    stage(pass.first_chunk, first_chunk);
-  }
 
   template <int N, class Chosen>
   void plan(Pass<N>& pass, const TensorList<N>& list, std::uint32_t chunk_size, Chosen chosen) {

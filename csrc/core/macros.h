@@ -7,11 +7,13 @@
 #define OPTIMCORE_DEVICE_INLINE __device__ __forceinline__
 #define OPTIMCORE_INLINED
 #define OPTIMCORE_UNROLL _Pragma("unroll")
+#define OPTIMCORE_UNROLL_BY_16 _Pragma("unroll 16")
 #define OPTIMCORE_NO_UNROLL _Pragma("unroll 1")
 #else
 #define OPTIMCORE_DEVICE_INLINE __attribute__((always_inline)) inline
 // For lambdas, which GCC's `flatten` does not reach from a function that is always inlined.
 #define OPTIMCORE_INLINED __attribute__((always_inline))
 #define OPTIMCORE_UNROLL _Pragma("GCC unroll 16")
+#define OPTIMCORE_UNROLL_BY_16
 #define OPTIMCORE_NO_UNROLL
 #endif

@@ -58,7 +58,7 @@ void UnitList::add(const TensorList<kPair>::Operands& operands, const AxisOrder&
   Matrix& m = matrices.emplace_back();
   m.rows = size.row;
   m.columns = size.column;
-  m.reciprocal = ~std::uint64_t{0} / std::max<std::int64_t>(m.columns, 1);
+  m.reciprocal = reciprocal_of(m.columns);
   m.by_column = by_column;
 
   Tiling tile =

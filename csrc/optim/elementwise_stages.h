@@ -7,7 +7,7 @@
 namespace optimcore::detail {
 
 template <class Rule>
-class ElementwiseStages final : public RuleTables<Rule> {
+class ElementwiseStages : public RuleTables<Rule> {
  public:
   static constexpr bool kNeedsWholeTensors = false;
 
@@ -49,6 +49,11 @@ class ElementwiseStages final : public RuleTables<Rule> {
 
   void run(Executor& executor, const double* squares, Part /*part*/) override {
     this->compute_coefficients(executor, squares);
+    apply(executor);
+  }
+
+ protected:
+  void apply(const Executor& executor) const {
     for_kernels_in_use([&]<class K>(int number, std::type_identity<K>) {
       const K kernel = this->template kernel<K>();
       if constexpr (requires { typename K::FixedDTypes; }) {

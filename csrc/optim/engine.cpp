@@ -13,6 +13,7 @@ void Engine::begin() {
   // Tensors whose shapes keep changing would otherwise grow the cache for ever.
   if (cache_.size() > 1024 + 16 * records_.size()) {
     records_.clear();
+    group_state_.clear();
     cache_ = {};
     stale_ = true;
   }
@@ -30,6 +31,12 @@ std::uint32_t Engine::add_group(const Hyperparameters& group, std::size_t label)
   const auto number = static_cast<std::uint32_t>(groups_.size() - 1);
   if (group.schema().fallback != nullptr) add_group(group.fallback(), label);
   return number;
+}
+
+std::span<CachedTensor> Engine::group_state(std::size_t group) {
+  if (group >= group_state_.size()) group_state_.resize(group + 1);
+  group_state_[group].resize(declarations_[group]->state.group_statistics.size());
+  return group_state_[group];
 }
 
 void Engine::move_gradient(CachedTensor& cached, void* data) {
@@ -62,8 +69,9 @@ std::shared_ptr<const Slots> Engine::slots_for(const Hyperparameters& group, con
 }
 
 void Engine::step(Checker& check, const StepOptions& options, const Context& context, Part part) {
-  if (!reuse_plan(check, options)) make_plan(check, options);
-  StepInputs inputs{check, groups_, checked_clip(check, options), options.seed, exchange_};
+  if (!reuse_plan(check, options)) make_plan(check, options, part);
+  StepInputs inputs{check,        groups_,   checked_clip(check, options),
+                    options.seed, exchange_, group_statistics_};
   for (std::size_t g = 0; g < groups_.size(); ++g) groups_[g].validate(check, labels_[g]);
   const bool measures =
       !options.grad_norm && (options.max_grad_norm || options.skip_nonfinite || options.norm_out);
@@ -84,6 +92,8 @@ void Engine::step(Checker& check, const StepOptions& options, const Context& con
 bool Engine::reuse_plan(Checker& check, const StepOptions& options) {
   const auto first = std::ranges::find_if(selected_, [](Selected s) { return s.group != kIdle; });
   if (stale_ || first == selected_.end() || selected_ != planned_) return false;
+  if (group_statistics_.size() != groups_.size() * declarations_[0]->state.group_statistics.size())
+    return false;
   check.floating({"params", first->position}, records_[first->position].weight.view());
   if (gradients_moved_ && !follow_gradients()) return false;
 
@@ -130,7 +140,17 @@ void Engine::choose_stages() {
   for (const RuleStages& rule : rules_) rule.stages->clear(selected_.size());
 }
 
-void Engine::make_plan(Checker& check, const StepOptions& options) {
+void Engine::check_group_state(Checker& check, AliasCheck& aliasing) {
+  for (std::size_t g = 0; g < groups_.size(); ++g) {
+    const std::vector<SlotSpec>& specs = declarations_[g]->state.group_statistics;
+    for (std::size_t k = 0; k < specs.size(); ++k) {
+      const Name name{"groups", g, specs[k].name};
+      group_statistics_.push_back(checked_group_scalar(check, aliasing, name, group_state(g)[k]));
+    }
+  }
+}
+
+void Engine::make_plan(Checker& check, const StepOptions& options, Part part) {
   stale_ = true;
   choose_stages();
   gradients_.clear(selected_.size());
@@ -163,10 +183,12 @@ void Engine::make_plan(Checker& check, const StepOptions& options) {
       }
       // The norm reads a gradient as the rule does, which fixes the order of its sum.
       gradients_.entries.back().dense =
-          rule.stages->add({position, group, weight, grad, update ? &*update : nullptr,
+          rule.stages->add({check, position, group, weight, grad, update ? &*update : nullptr,
                             *param.slots, state, param.shard_.get()});
     }
   }
+  group_statistics_.clear();
+  if (!is_switch(part)) check_group_state(check, aliasing);
   written_memory_ = IntervalSet(aliasing.targets());
   add_results(check, aliasing, options);
   aliasing.check_disjoint();

@@ -46,7 +46,12 @@ struct ParameterRecord {
 /// For callers who cannot combine shards inside a reduce hook, but only between two calls. Under a
 /// rule with a trust ratio, the first part ends once the hook has seen the sums, and the second
 /// starts with the hook supplying them. Each counts a step.
-enum class Part : std::uint8_t { whole, first, second };
+///
+/// The last two are no steps: they switch a schedule-free rule's `Mode`. Each weight is then bound
+/// as its own gradient, and group state is not needed.
+enum class Part : std::uint8_t { whole, first, second, to_train, to_eval };
+
+constexpr bool is_switch(Part part) { return part == Part::to_train || part == Part::to_eval; }
 
 /// What the engine has done, for tests and profiling.
 struct StepStatistics {
@@ -66,6 +71,10 @@ class Engine {
   void begin();
   /// Returns its number for `select`. Messages name it by `label`, as in `option_name`.
   std::uint32_t add_group(const Hyperparameters& group, std::size_t label = Name::kWhole);
+
+  /// One for each of the group's statistics, to be bound. Under a rule that has any, every step
+  /// must add all groups, in their order.
+  std::span<CachedTensor> group_state(std::size_t group);
 
   /// Valid until the next call. `position` is in the whole list, and keys the rounding noise.
   ParameterRecord& record(std::size_t position) {
@@ -142,11 +151,13 @@ class Engine {
   void choose_slots(Checker& check, std::size_t position, std::uint32_t group);
   bool reuse_plan(Checker& check, const StepOptions& options);
   bool follow_gradients();
-  void make_plan(Checker& check, const StepOptions& options);
+  void make_plan(Checker& check, const StepOptions& options, Part part);
+  void check_group_state(Checker& check, AliasCheck& aliasing);
   void choose_stages();
 
   MetadataCache cache_;
   std::vector<ParameterRecord> records_;
+  std::vector<std::vector<CachedTensor>> group_state_;
 
   // The step that is being described.
   std::vector<Hyperparameters> groups_;
@@ -160,6 +171,7 @@ class Engine {
   bool gradients_moved_ = false;
   std::vector<Selected> planned_;
   std::vector<RuleStages> rules_;
+  std::vector<double*> group_statistics_;
   TensorList<kPair> gradients_;
   std::vector<Interval> gradient_memory_;
   IntervalSet written_memory_;

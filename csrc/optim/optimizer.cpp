@@ -2,6 +2,7 @@
 #include "optimcore/optimizer.h"
 
 #include "core/backend.h"
+#include "core/layout.h"
 #include "optim/metadata_cache.h"
 #include "optim/public_state.h"
 #include "optim/rules/list.h"
@@ -41,7 +42,11 @@ Optimizer<Options>::Optimizer(std::span<const Tensor> weights, std::vector<Optio
                                 cache.layout(weights[i])));
   }
   detail::PackedState state(detail::PackedState::Averages::packed);
-  const std::size_t bytes = state.bytes_for(slots);
+  const std::int64_t scalars = std::ssize(checked[0].declaration().group_statistics);
+  const Tensor shared =
+      detail::layout_of(DType::float64, {std::ssize(groups_), scalars}, check.device());
+  const std::size_t own_bytes = state.bytes_for(slots),
+                    bytes = own_bytes + detail::bytes_of(shared);
   const detail::Backend backend(check.device(), context_);
   memory_ = context_.allocate ? backend.allocate(bytes) : backend.allocate_lasting(bytes);
   block_ = view(memory_.get(), DType::int8, {static_cast<std::int64_t>(bytes)}, check.device());
@@ -52,6 +57,7 @@ Optimizer<Options>::Optimizer(std::span<const Tensor> weights, std::vector<Optio
       detail::set_member(params_[i], (*slots[i])[k], state.tensor(i, k));
   }
   step_count_ = static_cast<std::int64_t*>(state.step_count().data);
+  if (scalars > 0) group_state_.emplace(shared).data = static_cast<char*>(block_.data) + own_bytes;
   reset();
 }
 
@@ -59,11 +65,13 @@ template <class Options>
 void Optimizer<Options>::step(std::span<const Tensor> grads, StepOptions options) {
   const detail::Checker check(detail::schema_of(Options{}).name, context_);
   check.length("grads", grads.size(), params_.size());
+  if (mode_ == Mode::eval) check.fail({"step"}, "is refused after eval(): call train() first");
   for (std::size_t i = 0; i < grads.size(); ++i) {
     const bool absent = grads[i].data == nullptr && grads[i].shape.size() == 0;
     params_[i].grad = absent ? std::nullopt : std::optional(grads[i]);
   }
   options.step_count = step_count_;
+  options.group_state = group_state_;
   context_.workspace = workspace_.get();
   optimcore::step(params_, groups_, options, context_);
 }
@@ -78,6 +86,23 @@ void Optimizer<Options>::reset() {
     averages.push_back(*param.ema);
   }
   detail::start_state({&block_, 1}, weights, averages, context_);
+  mode_ = Mode::train;
+}
+
+template <class Options>
+void Optimizer<Options>::train()
+  requires kHasModes
+{
+  if (mode_ != Mode::train) switch_mode(params_, groups_, Mode::train, context_);
+  mode_ = Mode::train;
+}
+
+template <class Options>
+void Optimizer<Options>::eval()
+  requires kHasModes
+{
+  if (mode_ != Mode::eval) switch_mode(params_, groups_, Mode::eval, context_);
+  mode_ = Mode::eval;
 }
 
 #define OPTIMCORE_INSTANTIATE_OPTIMIZER(Rule, kind) template class Optimizer<Rule##Options>;

@@ -33,6 +33,12 @@ struct FieldCollector {
   void operator()(const char* name, const std::array<double, 2>& value, Range range) {
     add(name, Field::Type::pair, &value).range = range;
   }
+  void operator()(const char* name, const std::array<double, 3>& value, Range range) {
+    add(name, Field::Type::triple, &value).range = range;
+  }
+  void operator()(const char* name, const AdafactorEps& value, Range range) {
+    add(name, Field::Type::adafactor_eps, &value).range = range;
+  }
   void operator()(const char* name, const Scalar& value, Range range) {
     add(name, Field::Type::scalar, &value).range = range;
   }
@@ -60,7 +66,7 @@ template <class Rule>
 std::vector<Field> fields_of() {
   const typename Rule::Options o;
   FieldCollector field{&o};
-  field("lr", o.lr, kNonNegative);
+  field("lr", o.lr, Rule::kLearningRates);
   Rule::fields(o, field);
   field("maximize", o.maximize);
   field("weight_update", o.storage.weight_update, std::array{"master", "stochastic", "nearest"});
@@ -75,9 +81,11 @@ void declare_state(const Hyperparameters& group, StateDeclaration& out) {
   const auto& o = group.as<typename Rule::Options>();
   const auto moments = Rule::moments(o);
   const auto statistics = Rule::statistics(o);
+  const auto group_statistics = Rule::group_statistics(o);
   out.rule = Rule::name;
   out.moments.assign(moments.begin(), moments.end());
   out.statistics.assign(statistics.begin(), statistics.end());
+  out.group_statistics.assign(group_statistics.begin(), group_statistics.end());
   out.weight_update = o.storage.weight_update;
   out.state_dtype = o.storage.state_dtype;
   out.has_average = o.storage.ema_decay.has_value();
@@ -110,6 +118,8 @@ const Schema& make_schema() {
       {.name = Rule::name,
        .fields = fields_of<Rule>(),
        .needs_whole_tensors = RuleStages::kNeedsWholeTensors,
+       .needs_all_tensors = Rule::kNeedsAllTensors,
+       .has_group_state = kGroupStatisticCount<Rule> > 0,
        .defaults = [] { return Hyperparameters(make_schema<Rule, RuleStages>(), Options{}); },
        .declare = declare_state<Rule>,
        .conflict = [](const Hyperparameters& group) { return Rule::conflict(group.as<Options>()); },

@@ -90,23 +90,28 @@ class RuleTables : public Stages {
            std::ranges::any_of(compressed_[i].encodings, is_encoded);
   }
 
+  /// `Named` is the rule whose schema the groups have. Its options must convert to `Rule`'s.
+  template <class Named = Rule>
   void plan_coefficients(Executor& executor, const StepInputs& inputs) {
     groups_.assign(inputs.groups.size(), {});
     may_flush_ = true;
     for (std::size_t g = 0; g < groups_.size(); ++g) {
-      if (std::string_view(inputs.groups[g].schema().name) != Rule::name) continue;
-      groups_[g] = inputs.groups[g].as<typename Rule::Options>();
-      if constexpr (kHasSquare<Rule>)
-        may_flush_ = may_flush_ && groups_[g].eps >= kSmallestEpsForFlushing;
+      if (std::string_view(inputs.groups[g].schema().name) != Named::name) continue;
+      groups_[g] = inputs.groups[g].as<typename Named::Options>();
+      may_flush_ = may_flush_ && least_denominator(groups_[g]) >= kSmallestEpsForFlushing;
     }
     prepare_ = {};
     prepare_.clip = inputs.clip;
     prepare_.seed = inputs.seed;
     executor.stage(prepare_.entries, list_.entries);
     executor.stage(prepare_.params, params_);
-    executor.stage(prepare_.groups, groups_);
+    executor.stage(prepare_.groups.options, groups_);
+    prepare_.groups.count = static_cast<std::uint32_t>(groups_.size());
+    prepare_.groups.statistics_each = kGroupStatisticCount<Rule>;
+    if (!inputs.group_statistics.empty())
+      executor.stage(prepare_.groups.statistics, inputs.group_statistics);
     executor.reserve(prepare_.coefficients, params_.size());
-    if (kStatisticCount<Rule> > 0) executor.stage(prepare_.statistics, statistics_);
+    if (PreparesStatistics<Rule>) executor.stage(prepare_.statistics, statistics_);
     if (compressed_count_ == 0) return;
     executor.stage(prepare_.compressed_metadata, compressed_);
     executor.stage(prepare_.stride_table, list_.stride_table);
@@ -134,6 +139,16 @@ class RuleTables : public Stages {
   std::vector<typename Rule::Options> groups_;  ///< Another rule's groups have the defaults here.
 
  private:
+  static double least_denominator([[maybe_unused]] const typename Rule::Options& o) {
+    if constexpr (requires { Rule::least_denominator(o); }) {
+      return Rule::least_denominator(o);
+    } else if constexpr (kHasSquare<Rule>) {
+      return o.eps;
+    } else {
+      return kInfinity;
+    }
+  }
+
   void add_blank_metadata() {
     params_.emplace_back();
     compressed_.emplace_back();

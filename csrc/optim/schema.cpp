@@ -26,6 +26,10 @@ struct FieldCheck {
   void operator()(const std::optional<T>& value) const {
     if (value) (*this)(*value);
   }
+  void operator()(const AdafactorEps& eps) const {
+    (*this)(eps.gradient);
+    (*this)(eps.weight);
+  }
   void operator()(const NSCoefficients& coefficients) const {
     (*this)(coefficients.every_step);
     for (const auto& triple : coefficients.each_step) (*this)(triple);

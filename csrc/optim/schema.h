@@ -27,10 +27,12 @@ struct Field {
     integer,
     optional_integer,
     pair,
+    triple,
     scalar,
     choice,
     flag,
     optional_flag,
+    adafactor_eps,
     ns_coefficients,
     row_split
   };
@@ -69,10 +71,12 @@ class Hyperparameters {
       case integer: return use(*static_cast<std::int64_t*>(value));
       case optional_integer: return use(*static_cast<std::optional<std::int64_t>*>(value));
       case pair: return use(*static_cast<std::array<double, 2>*>(value));
+      case triple: return use(*static_cast<std::array<double, 3>*>(value));
       case scalar: return use(*static_cast<Scalar*>(value));
       case choice: return use(*static_cast<std::uint8_t*>(value));
       case flag: return use(*static_cast<bool*>(value));
       case optional_flag: return use(*static_cast<std::optional<bool>*>(value));
+      case adafactor_eps: return use(*static_cast<AdafactorEps*>(value));
       case ns_coefficients: return use(*static_cast<NSCoefficients*>(value));
       case row_split: return use(*static_cast<RowSplit*>(value));
     }
@@ -119,6 +123,9 @@ struct Schema {
   std::vector<Field> fields;
   /// Whether a stage reduces over each tensor, so that a shard alone gives a wrong result.
   bool needs_whole_tensors;
+  /// Whether a stage reduces over all tensors, so that some of them alone give a wrong result.
+  bool needs_all_tensors;
+  bool has_group_state;
 
   Hyperparameters (*defaults)();
   void (*declare)(const Hyperparameters&, StateDeclaration&);

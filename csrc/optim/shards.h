@@ -12,7 +12,7 @@ namespace optimcore::detail {
 struct ShardGroup {
   std::int64_t id = 0;  ///< Tensors with the same id are spread over the same ranks.
   int rank = 0, size = 1;
-  int last_axis = -1;  ///< Of the tensor's axes that are cut.
+  std::uint64_t cut_axes = 0;  ///< A bit for each of the tensor's axes.
 };
 
 /// Where a local tensor lies within the whole one.
@@ -22,19 +22,20 @@ struct Shard {
   ShardGroup group = {};
 };
 
-/// A tensor whose first `cut_axes` are spread as those of the parameter at `position` are. Both
+/// A tensor whose axes before `axis` are spread as those of the parameter at `position` are. Both
 /// views are row-major, and `whole` has memory only on the rank that is its `owner`.
 struct Transfer {
   std::uint32_t position;
   int owner;
-  std::size_t cut_axes;
+  std::size_t axis;
   Tensor local, whole;
 };
 
-enum class Collective : std::uint8_t { gather, scatter };
+enum class Collective : std::uint8_t { gather, scatter, sum };
 
 /// Copies all ranks' parts to the owners, or back, in the stream's order. All transfers of one call
-/// have the same `ShardGroup`.
+/// have the same `ShardGroup`, except for a `sum`. That adds each `local` up, in place, over the
+/// ranks among which its parameter's `axis` is cut.
 using Exchange = std::function<void(Collective, std::span<const Transfer>)>;
 
 }  // namespace optimcore::detail

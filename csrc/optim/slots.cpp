@@ -5,6 +5,14 @@
 
 namespace optimcore::detail {
 
+std::optional<Dims> scalar_shape(const Dims& /*weight*/, std::int64_t /*unused*/) { return Dims{}; }
+
+std::optional<Dims> flat_slice_shape(const Dims& weight, std::int64_t step) {
+  return Dims{ceil_div(layout_of(DType::int8, weight).size(), step)};
+}
+
+std::optional<Dims> weight_shape(const Dims& weight, std::int64_t /*unused*/) { return weight; }
+
 const char* scales_name(int number) {
   static constexpr std::array kNames = {"scales0", "scales1", "scales2", "scales3",
                                         "scales4", "scales5", "scales6", "scales7"};
@@ -46,10 +54,24 @@ Slots slots_for(const StateDeclaration& declaration, const Tensor& weight) {
   }
   for (int k = 0; k < std::ssize(declaration.statistics); ++k) {
     const SlotSpec& spec = declaration.statistics[k];
-    if (const auto shape = spec.shape(weight.shape, spec.axis); shape && spec.is_used())
-      slots.push_back({spec, Role::statistic, k, {}, shaped(DType::float64, *shape)});
+    const auto shape = spec.shape(weight.shape, spec.shape_argument);
+    if (!shape || !spec.is_used()) continue;
+    const DType dtype = spec.always_float64 ? DType::float64 : real;
+    const Tensor layout =
+        spec.shape == weight_shape ? dense_like(weight, dtype) : shaped(dtype, *shape);
+    slots.push_back({spec, Role::statistic, k, {}, layout});
   }
   if (declaration.has_average) add_optional("ema", Role::average, real);
+  return slots;
+}
+
+Slots group_slots_for(const StateDeclaration& declaration, Device device) {
+  Slots slots;
+  for (SlotSpec spec : declaration.group_statistics) {
+    spec.shape = scalar_shape;
+    const auto number = static_cast<int>(slots.size());
+    slots.push_back({spec, Role::statistic, number, {}, layout_of(DType::float64, {}, device)});
+  }
   return slots;
 }
 

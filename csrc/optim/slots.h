@@ -16,15 +16,17 @@
 namespace optimcore::detail {
 
 /// The shape of a statistic for a weight of this shape, or none if that weight does without it.
-/// It is 0-d, or else the weight's with 1 for some axes. `axis` comes from the `SlotSpec`.
-using ShapeFunction = std::optional<Dims> (*)(const Dims& weight, std::int64_t axis);
+/// But for these first two, it is the weight's with 1 for some axes.
+using ShapeFunction = std::optional<Dims> (*)(const Dims& weight, std::int64_t argument);
 
-inline std::optional<Dims> scalar_shape(const Dims& /*weight*/, std::int64_t /*axis*/) {
-  return Dims{};
-}
+std::optional<Dims> scalar_shape(const Dims& weight, std::int64_t unused);
+/// Every `step`-th element, in row-major order.
+std::optional<Dims> flat_slice_shape(const Dims& weight, std::int64_t step);
+/// The weight's own. Such a statistic may have any layout, and all others are row-major.
+std::optional<Dims> weight_shape(const Dims& weight, std::int64_t unused);
 
 /// A rule's declaration of a moment, which has a value for each weight, or of a statistic, which
-/// has a `shape` of its own and is contiguous float64.
+/// has a `shape` of its own and is never compressed.
 struct SlotSpec {
   const char* name;
   /// It is never negative, so int8 needs no sign bit.
@@ -33,11 +35,13 @@ struct SlotSpec {
   std::optional<bool> used_if = {};
   /// Whether `state_dtype` applies to it.
   bool compressible = true;
-  /// The first gradient is copied into it, so adding it to a run starts the count again.
-  bool from_first_gradient = false;
+  /// The first gradient or weight is copied into it, so adding it to a run starts the count again.
+  bool from_first_step = false;
   double initial = 0;
   ShapeFunction shape = nullptr;
-  std::int64_t axis = 0;
+  std::int64_t shape_argument = 0;
+  /// A statistic is float64, or else has the dtype that its weight is computed in.
+  bool always_float64 = true;
 
   constexpr bool is_used() const { return used_if.value_or(true); }
   bool operator==(const SlotSpec&) const = default;
@@ -47,6 +51,7 @@ struct SlotSpec {
 struct StateDeclaration {
   const char* rule = nullptr;
   std::vector<SlotSpec> moments, statistics;
+  std::vector<SlotSpec> group_statistics = {};  ///< float64 scalars that a group's weights share.
   WeightUpdate weight_update = WeightUpdate::master;
   StateDType state_dtype = StateDType::float32;
   bool has_average = false;
@@ -68,12 +73,19 @@ struct StateSlot {
   Encoding encoding = Encoding::full;
   /// The shape, the dtype and the fastest strides, without memory.
   Tensor layout;
+
+  /// Whether its axes are its weight's, so that it is sharded with that.
+  bool follows_weight() const {
+    if (role != Role::statistic) return role != Role::count && role != Role::scales;
+    return spec.shape != scalar_shape && spec.shape != flat_slice_shape;
+  }
 };
 
 /// The count comes first, and any average last.
 using Slots = std::vector<StateSlot>;
 
 Slots slots_for(const StateDeclaration& declaration, const Tensor& weight);
+Slots group_slots_for(const StateDeclaration& declaration, Device device);
 
 /// The name of the scales of moment `number`.
 const char* scales_name(int number);

@@ -11,6 +11,7 @@ namespace optimcore::detail {
 
 /// One parameter of a step. The engine has checked all of it.
 struct ParameterTensors {
+  const Checker& check;
   std::uint32_t position;  ///< In the optimizer's whole list.
   std::uint32_t group;
   const Tensor& weight;
@@ -27,8 +28,17 @@ struct StepInputs {
   std::span<const Hyperparameters> groups;  ///< Some may be another rule's.
   ClipDecision clip;
   std::uint64_t seed;
-  const Exchange& exchange;  ///< Empty unless the front end knows of shards.
+  const Exchange& exchange;                      ///< Empty unless the front end knows of shards.
+  const std::vector<double*>& group_statistics;  ///< For each group, one for each of the rule's.
 };
+
+/// For a rule that needs more of other ranks' shards than the totals of a reduce hook.
+inline void require_exchange_for_shards(const Executor& executor, const StepInputs& inputs) {
+  if (!executor.has_reduce_hook() || inputs.exchange) return;
+  inputs.check.fail({"context.reduce"},
+                    "is for shards, but this rule needs whole matrices. If they are whole, pass "
+                    "the norm of all ranks as grad_norm");
+}
 
 class Stages {
  public:
@@ -36,7 +46,7 @@ class Stages {
 
   /// Starts the tables again. They then get one entry for each parameter of the step, in order.
   virtual void clear(std::size_t expected) = 0;
-  /// Returns whether the entry is dense (backend/multi_tensor.h).
+  /// Returns whether the entry is dense (backend/multi_tensor.h). It may still refuse it.
   virtual bool add(const ParameterTensors& param) = 0;
   /// For a parameter that has no gradient, or follows another rule.
   virtual void add_idle() = 0;

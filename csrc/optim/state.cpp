@@ -48,7 +48,7 @@ std::size_t PackedState::room(const StateSlot& slot) const {
   return round_up(bytes_of(slot.layout), kSlotAlignment);
 }
 
-std::size_t PackedState::bytes_for(std::span<const std::shared_ptr<const Slots>> slots) const {
+std::size_t PackedState::bytes_for(SlotLists slots) const {
   std::size_t bytes = 2 * kSlotAlignment;  // For aligning the start, and for the step count.
   for (const auto& own : slots) {
     for (const StateSlot& slot : *own) bytes += room(slot);
@@ -56,22 +56,26 @@ std::size_t PackedState::bytes_for(std::span<const std::shared_ptr<const Slots>>
   return bytes;
 }
 
-void PackedState::extend(std::span<const std::shared_ptr<const Slots>> slots, const Tensor& block) {
+void PackedState::extend(SlotLists params, const Tensor& block, SlotLists groups) {
   char* next = static_cast<char*>(block.data);
   next += -reinterpret_cast<std::uintptr_t>(next) % kSlotAlignment;
   if (params_.empty()) step_count_ = view(next, DType::int64, {}, block.device);
   next += kSlotAlignment;
   // In the order in which a step checks them, which keeps its aliasing check cheap.
-  for (const auto& own : slots) {
-    params_.push_back({own, next});
-    for (const StateSlot& slot : *own) next += room(slot);
-  }
+  const auto place = [&](SlotLists lists, std::vector<Placed>& owners) {
+    for (const auto& own : lists) {
+      owners.push_back({own, next});
+      for (const StateSlot& slot : *own) next += room(slot);
+    }
+  };
+  place(params, params_);
+  place(groups, groups_);
 }
 
 Tensor PackedState::tensor(std::size_t position, std::size_t k) const {
   const Slots& own = slots(position);
   Tensor tensor = own.at(k).layout;
-  char* data = params_[position].data;
+  char* data = placed(position).data;
   for (std::size_t j = 0; j < k; ++j) data += room(own[j]);
   if (room(own[k]) > 0) tensor.data = data;
   return tensor;

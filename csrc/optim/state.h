@@ -24,12 +24,16 @@ class PackedState {
 
   explicit PackedState(Averages averages) : averages_(averages) {}
 
-  /// The size of the block that `extend` needs for these parameters: a multiple of 8.
-  std::size_t bytes_for(std::span<const std::shared_ptr<const Slots>> slots) const;
-  /// Places the state of more parameters in that block, which must outlive this.
-  void extend(std::span<const std::shared_ptr<const Slots>> slots, const Tensor& block);
+  using SlotLists = std::span<const std::shared_ptr<const Slots>>;
 
-  const Slots& slots(std::size_t position) const { return *params_.at(position).slots; }
+  /// The size of the block that `extend` needs for all these slots: a multiple of 8.
+  std::size_t bytes_for(SlotLists slots) const;
+  /// Places the state of more parameters and groups in that block, which must outlive this.
+  void extend(SlotLists params, const Tensor& block, SlotLists groups = {});
+
+  /// Positions count through all parameters, and then all groups.
+  std::size_t size() const { return params_.size() + groups_.size(); }
+  const Slots& slots(std::size_t position) const { return *placed(position).slots; }
   /// The tensor for slot `k`. An average that is kept apart has no memory here.
   Tensor tensor(std::size_t position, std::size_t k) const;
   /// The count of the optimizer's own steps.
@@ -41,10 +45,13 @@ class PackedState {
     char* data;
   };
 
+  const Placed& placed(std::size_t position) const {
+    return position < params_.size() ? params_[position] : groups_.at(position - params_.size());
+  }
   std::size_t room(const StateSlot& slot) const;
 
   Averages averages_;
-  std::vector<Placed> params_;
+  std::vector<Placed> params_, groups_;
   Tensor step_count_;
 };
 

@@ -12,7 +12,8 @@ using namespace detail;
 
 namespace {
 
-void bind_parameter(Engine& engine, Checker& check, std::size_t i, const Parameter& param) {
+void bind_parameter(Engine& engine, Checker& check, std::size_t i, const Parameter& param,
+                    const Tensor& grad) {
   // The engine checks everything else about a view.
   const auto formed = [&](Name name, const Tensor& tensor) -> const Tensor& {
     if (tensor.strides.size() != tensor.shape.size()) check.valid(name, tensor);
@@ -20,7 +21,7 @@ void bind_parameter(Engine& engine, Checker& check, std::size_t i, const Paramet
   };
   ParameterRecord& record = engine.record(i);
   engine.bind(record.weight, formed({"params", i}, param.value));
-  engine.bind_gradient(record.grad, formed({"grads", i}, *param.grad));
+  engine.bind_gradient(record.grad, formed({"grads", i}, grad));
   engine.select(check, i, static_cast<std::uint32_t>(param.group));
   for (std::size_t k = 0; k < record.state.size(); ++k) {
     const StateSlot& slot = (*record.slots)[k];
@@ -35,9 +36,26 @@ void bind_parameter(Engine& engine, Checker& check, std::size_t i, const Paramet
   }
 }
 
+void bind_group_state(Engine& engine, Checker& check, std::size_t groups,
+                      const std::optional<Tensor>& given) {
+  const auto scalars = static_cast<std::int64_t>(engine.group_state(0).size());
+  if (scalars == 0) return;
+  if (!given) check.fail({"group_state"}, "is needed by this rule, but is missing");
+  check.valid({"group_state"}, *given);
+  check.like({"group_state"}, *given, {static_cast<std::int64_t>(groups), scalars}, DType::float64);
+  for (std::size_t g = 0; g < groups; ++g) {
+    for (std::int64_t k = 0; k < scalars; ++k) {
+      Tensor scalar = one_example(one_example(*given));
+      scalar.data = static_cast<char*>(given->data) +
+                    static_cast<std::int64_t>(g) * given->strides[0] + k * given->strides[1];
+      engine.bind(engine.group_state(g)[k], scalar);
+    }
+  }
+}
+
 void step_any(const Schema& schema, std::span<const Parameter> params,
               std::span<const Hyperparameters> groups, const StepOptions& options,
-              const Context& context) {
+              const Context& context, Part part = Part::whole) {
   Checker check(schema.name, context);
   if (params.empty()) check.fail({"params"}, "must hold at least one tensor");
   std::shared_ptr<Engine> temporary;
@@ -49,23 +67,37 @@ void step_any(const Schema& schema, std::span<const Parameter> params,
     engine->add_group(groups[g], group_label(g, groups.size()));
   if (groups.empty()) engine->add_group(schema.defaults());  // Some rule must report the step.
   for (std::size_t i = 0; i < params.size(); ++i) {
-    if (!params[i].grad) {
+    if (!params[i].grad && !is_switch(part)) {
       check.floating({"params", i}, params[i].value);
       engine->select_idle(i);
     } else if (params[i].group < groups.size()) {
-      bind_parameter(*engine, check, i, params[i]);
+      bind_parameter(*engine, check, i, params[i],
+                     is_switch(part) ? params[i].value : *params[i].grad);
     } else {
       check.fail({"params", i, "group"}, "must be below " + std::to_string(groups.size()) +
                                              ", got " + std::to_string(params[i].group));
     }
   }
-  engine->step(check, options, context);
+  if (!is_switch(part))
+    bind_group_state(*engine, check, std::max<std::size_t>(groups.size(), 1), options.group_state);
+  engine->step(check, options, context, part);
+}
+
+template <class Options>
+std::vector<Hyperparameters> for_any_rule(const std::vector<Options>& groups) {
+  std::vector<Hyperparameters> any_groups;
+  any_groups.reserve(groups.size());
+  for (const Options& group : groups) any_groups.emplace_back(schema_of(group), group);
+  return any_groups;
 }
 
 StateSpec state_spec_any(const Hyperparameters& group, DType weight, const Dims& shape) {
   StateSpec spec;
-  for (const StateSlot& slot : slots_for(group.declaration(), layout_of(weight, shape)))
+  const StateDeclaration declaration = group.declaration();
+  for (const StateSlot& slot : slots_for(declaration, layout_of(weight, shape)))
     set_member(spec, slot, Slot{slot.spec.name, slot.layout.dtype});
+  for (const SlotSpec& scalar : declaration.group_statistics)
+    spec.group_scalars.push_back({scalar.name, DType::float64});
   return spec;
 }
 
@@ -73,7 +105,7 @@ StateSpec state_spec_any(const Hyperparameters& group, DType weight, const Dims&
 
 template <class Options>
 StateSpec state_spec(const Options& options, DType weight) {
-  return state_spec_any({schema_of(options), options}, weight, {});
+  return state_spec_any({schema_of(options), options}, weight, {1, 1});
 }
 
 template <class Options>
@@ -85,11 +117,14 @@ StateSpec state_spec(const Options& options, DType weight, const Dims& shape) {
 template <class Options>
 void step(std::span<const Parameter> params, const std::vector<Options>& groups,
           const StepOptions& options, const Context& context) {
-  const Schema& schema = schema_of(Options{});
-  std::vector<Hyperparameters> any_groups;
-  any_groups.reserve(groups.size());
-  for (const Options& group : groups) any_groups.emplace_back(schema, group);
-  step_any(schema, params, any_groups, options, context);
+  step_any(schema_of(Options{}), params, for_any_rule(groups), options, context);
+}
+
+void switch_mode(std::span<const Parameter> params,
+                 const std::vector<AdamWScheduleFreeOptions>& groups, Mode to,
+                 const Context& context) {
+  step_any(schema_of(AdamWScheduleFreeOptions{}), params, for_any_rule(groups), {}, context,
+           to == Mode::train ? Part::to_train : Part::to_eval);
 }
 
 #define OPTIMCORE_INSTANTIATE_STEP(Rule, kind)                                      \

@@ -36,13 +36,19 @@ struct TensorCoefficients {
   InPrecision<In> values;
 };
 
+template <class Rule>
+concept PreparesStatistics =
+    requires(typename Rule::template Coefficients<float> c, typename Rule::Options options) {
+      Rule::prepare(c, options, 0.0, 1, nullptr);
+    };
+
 /// Decides whether to clip or skip, counts the step, and computes each tensor's coefficients.
 template <class Rule>
 struct PrepareStep : Decision {
   ClipDecision clip;
   const TensorEntry<kStepOperands<Rule>>* entries;
   const ParameterMetadata* params;
-  const typename Rule::Options* groups;
+  Groups<typename Rule::Options> groups;
   double* const* statistics;  ///< For each entry, one for each of the rule's.
   TensorCoefficients<Rule>* coefficients;
   std::uint32_t* counters;  ///< To clear for later passes, if any: one, and one for each entry.
@@ -64,20 +70,28 @@ struct PrepareStep : Decision {
     TensorCoefficients<Rule>& own = coefficients[entry];
     own.idle = param.count == nullptr || clip.skips(squares);
     if (own.idle) return;
-    const auto& options = groups[param.group];
+    const auto& options = groups.options[param.group];
     const std::int64_t t = ++*param.count;
     const double factor = clip.factor(squares);
     own.values.fill(entries[entry].dtype[kWeight], [&](auto& c) {
       c.grad.set(options.maximize ? -factor : factor);
       c.average_share = 1 - options.storage.ema_decay.value_or(1);
-      if constexpr (kStatisticCount<Rule> > 0) {
+      if constexpr (kGroupStatisticCount<Rule> > 0) {
+        Rule::prepare(c.rule, groups, param.group, t);
+      } else if constexpr (PreparesStatistics<Rule>) {
         Rule::prepare(c.rule, options, read(options.lr), t,
                       statistics + std::size_t{entry} * kStatisticCount<Rule>);
       } else {
         Rule::prepare(c.rule, options, read(options.lr), t);
       }
     });
+    describe_storage(entry, t);
+  }
+
+  OPTIMCORE_DEVICE_INLINE void describe_storage(std::uint32_t entry, std::int64_t t) const {
     if (compressed == nullptr) return;
+    const ParameterMetadata param = params[entry];
+    const auto& options = groups.options[param.group];
     const CompressedMetadata<Rule>& stored = compressed_metadata[entry];
     compressed[entry] = {
         stored.scales,

@@ -24,6 +24,12 @@ inline constexpr int kUpdate = kMoment + kMomentCount<Rule>;
 template <class Rule>
 inline constexpr int kStepOperands = kUpdate<Rule> + 1;
 
+/// The weight's full value, whether or not it has a master.
+template <class At>
+OPTIMCORE_DEVICE_INLINE typename At::V load_any_weight(const At& at) {
+  return at.has(kMaster) ? load_weight(at, kWeight, kMaster) : load(at, kWeight);
+}
+
 struct FullPrecision {
   static constexpr bool kIsCompressed = false;
 
@@ -60,9 +66,7 @@ struct CompressedAccessor {
   const Policy& policy;
   Noise<decltype(as_bits(V()))> noise;
 
-  OPTIMCORE_DEVICE_INLINE V weight() const {
-    return at.has(kMaster) ? load_weight(at, kWeight, kMaster) : load(at, kWeight);
-  }
+  OPTIMCORE_DEVICE_INLINE V weight() const { return load_any_weight(at); }
 
   OPTIMCORE_DEVICE_INLINE V set_weight(V p) const {
     if (at.has(kMaster)) return FullPrecision::Accessor<At>{at}.set_weight(p);

@@ -58,11 +58,12 @@ class TrustRatioStages final : public RuleTables<Rule> {
   template <class Policy>
   void run_passes(Executor& executor, Part part) {
     const PrepareStep<Rule>& prepared = this->prepare_;
-    TrustStep<Rule, Policy> step{this->template kernel<Advance<Rule, Policy>>(),
-                                 {{}, prepared.params, prepared.groups, sums_.per_entry, ratios_},
-                                 this->template kernel<Finish<Rule, Policy>>(),
-                                 first_,
-                                 sums_};
+    TrustStep<Rule, Policy> step{
+        this->template kernel<Advance<Rule, Policy>>(),
+        {{}, prepared.params, prepared.groups.options, sums_.per_entry, ratios_},
+        this->template kernel<Finish<Rule, Policy>>(),
+        first_,
+        sums_};
     step.finish.ratios = {ratios_};
     if (takes_whole_passes(executor)) {
       if (part == Part::second) {

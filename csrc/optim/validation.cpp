@@ -6,7 +6,7 @@ namespace {
 /// Kernels reach these through a plain pointer.
 void check_contiguous(const Checker& check, Name name, const Tensor& tensor) {
   const auto address = reinterpret_cast<std::uintptr_t>(tensor.data);
-  if (!AxisOrder(tensor).is_contiguous(tensor) || address % size_of(tensor.dtype) != 0)
+  if ((tensor.size() > 0 && !is_row_major(tensor)) || address % size_of(tensor.dtype) != 0)
     check.fail(name, "must be contiguous and aligned");
 }
 
@@ -50,7 +50,8 @@ void check_state(Checker& check, AliasCheck& aliasing, std::size_t position,
     check.like(name, tensor, padded ? tensor.shape : slot.layout.shape, slot.layout.dtype);
     aliasing.write(name, tensor, param.state[k].layout);
 
-    if (slot.role == Role::scales || slot.role == Role::statistic)
+    if (slot.role == Role::scales ||
+        (slot.role == Role::statistic && slot.spec.shape != weight_shape))
       check_contiguous(check, name, tensor);
     if (slot.role == Role::moment && slot.encoding == Encoding::block_int8 &&
         !AxisOrder(weight).is_contiguous(tensor)) {
@@ -60,6 +61,17 @@ void check_state(Checker& check, AliasCheck& aliasing, std::size_t position,
     if (slot.role == Role::master && param.update.layout != nullptr)
       check.fail(name, "cannot follow a weight that the step does not write");
   }
+}
+
+double* checked_group_scalar(Checker& check, AliasCheck& aliasing, Name name,
+                             const CachedTensor& cached) {
+  if (cached.layout == nullptr) check.fail(name, "is needed by this rule, but is missing");
+  const Tensor scalar = cached.view();
+  check.floating(name, scalar);
+  check.like(name, scalar, {}, DType::float64);
+  check_contiguous(check, name, scalar);
+  aliasing.write(name, scalar, cached.layout);
+  return static_cast<double*>(scalar.data);
 }
 
 void add_results(Checker& check, AliasCheck& aliasing, const StepOptions& options) {

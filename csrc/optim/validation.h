@@ -13,6 +13,10 @@ void check_weight_and_gradient(Checker& check, AliasCheck& aliasing, std::size_t
 void check_state(Checker& check, AliasCheck& aliasing, std::size_t position,
                  const ParameterRecord& param, const Shard* shard, std::vector<Tensor>& state);
 
+/// Returns its address.
+double* checked_group_scalar(Checker& check, AliasCheck& aliasing, Name name,
+                             const CachedTensor& cached);
+
 /// Notes the places that a step reports to.
 void add_results(Checker& check, AliasCheck& aliasing, const StepOptions& options);
 

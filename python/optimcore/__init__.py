@@ -2,6 +2,7 @@
 
 from . import _core, _optimizers
 from ._accumulator import GradAccumulator
+from ._adaptive import Adafactor, Prodigy
 from ._batches import (
     batch_mean,
     per_example_global_norm_clip,
@@ -24,13 +25,17 @@ from ._muon import Muon
 from ._norms import global_norm, tensor_norms, unitwise_norm
 from ._optimizers import *  # noqa: F403
 from ._runtime import cuda_available, get_num_threads, set_num_threads
+from ._schedule_free import AdamWScheduleFree
 
 __version__: str = _core.version
 
 __all__ = [
+    "Adafactor",
+    "AdamWScheduleFree",
     "GradAccumulator",
     "Group",
     "Muon",
+    "Prodigy",
     "__version__",
     "adaptive_grad_clip",
     "adaptive_grad_clip_",

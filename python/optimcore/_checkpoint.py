@@ -30,6 +30,8 @@ _CONVERTING = Tolerance(lambda slot: slot.optional, casts=True, recodes=True, re
 
 
 class _Parameter(NamedTuple):
+    """Or a group that has state of its own."""
+
     position: int
     path: str
     slots: list[Slot]
@@ -82,16 +84,26 @@ def save(engine: _core.PlainOptimizer, rule: str) -> dict[str, NDArray[Any]]:
 
 
 def load(
-    engine: _core.PlainOptimizer, rule: str, state: Mapping[str, Array], convert: bool = False
-) -> None:
-    """Reads `state` twice, to check it and to copy it, so that a lazy file is never held whole."""
+    engine: _core.PlainOptimizer,
+    rule: str,
+    state: Mapping[str, Array],
+    convert: bool,
+    flags: Collection[str] = (),
+) -> dict[str, bool]:
+    """Reads `state` twice, to check it and to copy it, so that a lazy file is never held whole.
+
+    Returns the values of the `flags`, which are entries that the optimizer keeps itself.
+    """
     where = f"{rule}.load_state_dict"
     if not isinstance(state, Mapping):
         raise TypeError(f"{where}: the state must be a mapping, got {type(state).__name__}")
     _check_header(where, rule, state)
     params = _parameters(engine)
-    _check_names(where, params, dict.fromkeys(state), convert)
-    steps = _count(f"{where}: step_count", _on_host(where, "step_count", state["step_count"]))
+    _check_names(where, params, dict.fromkeys(state), convert, flags)
+    counts = {
+        name: _count(f"{where}: {name}", _on_host(where, name, state[name]))
+        for name in ("step_count", *flags)
+    }
 
     def sources_of(param: _Parameter) -> dict[str, Source]:
         saved, name = _entries(where, param, state), f"{where}: {param.path}"
@@ -106,9 +118,10 @@ def load(
     with deferred_interrupts():
         if convert:
             engine.reset()  # For the slots that the checkpoint lacks.
-        engine.transfer([(None, 0, steps)], False)
+        engine.transfer([(None, 0, counts["step_count"])], False)
         for param in params:
             engine.transfer(list(_copies(param, sources_of(param))), False)
+    return {name: bool(counts[name]) for name in flags}
 
 
 def _check_header(where: str, rule: str, state: Mapping[str, Array]) -> None:
@@ -124,16 +137,21 @@ def _check_header(where: str, rule: str, state: Mapping[str, Array]) -> None:
 
 
 def _check_names(
-    where: str, params: list[_Parameter], present: Collection[str], convert: bool
+    where: str,
+    params: list[_Parameter],
+    present: Collection[str],
+    convert: bool,
+    flags: Collection[str],
 ) -> None:
     """With `convert`, a parameter may have other entries than its slots need."""
-    needed = ["step_count"]
+    needed = ["step_count", *flags]
     for param in params:
         needed += [f"{param.path}.{name}" for name in param.names[: 1 if convert else None]]
     known = {*needed, *_HEADER}
     others = [name for name in present if name not in known]
     if convert:
-        others = [name for name in others if f"{str(name).rpartition('.')[0]}.step" not in known]
+        paths = {param.path for param in params}
+        others = [name for name in others if str(name).rpartition(".")[0] not in paths]
     advice = "" if convert else ". If it was saved with other options, pass convert=True"
     _refuse_names(where, "lacks", [name for name in needed if name not in present], advice)
     _refuse_names(where, "has the unexpected", others, advice)

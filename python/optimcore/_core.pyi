@@ -109,8 +109,16 @@ class Accumulator:
     def scaled(self, factor: float, /) -> t.Tree: ...
     def reset(self) -> None: ...
 
+class Part:
+    whole: Part
+    to_train: Part
+    to_eval: Part
+
 class Schema:
     needs_whole_tensors: bool
+    needs_all_tensors: bool
+    has_group_state: bool
+    def group_slots(self, values: _Values, /) -> _Slots: ...
     def defaults(self) -> _Values: ...
     def pack(self, values: _Values, /) -> list[float]: ...
     def slots(self, values: _Values, shape: Sequence[int], dtype: str, /) -> _Slots: ...
@@ -130,6 +138,7 @@ class PlainOptimizer:
         shared: _Values,
         grad_scale: object,
         grad_norm: object,
+        part: Part,
         /,
     ) -> tuple[t.Array | None, t.Array]: ...
     def step_count(self) -> t.Array: ...
@@ -157,6 +166,8 @@ class TorchOptimizer:
         grad_scale: object,
         grad_norm: object,
         skip_if: object,
+        shard_group: object,
+        part: Part,
         /,
     ) -> tuple[t.Array | None, t.Array] | None: ...
     def mark_unfitted(self) -> None: ...

@@ -15,7 +15,7 @@ class Shard(NamedTuple):
     group_id: int
     rank: int
     ranks: int
-    last_axis: int
+    cut_axes: int
 
 
 def sharded_axes(tensor: Array) -> tuple[int, ...]:
@@ -58,5 +58,5 @@ def describe_shard(tensor: Array) -> Shard:
         group_id=hash((mesh, axes)) | 1 if axes else 0,
         rank=sum(at * math.prod(sizes[i + 1 :]) for i, at in enumerate(coordinate)),
         ranks=math.prod(sizes),
-        last_axis=max((tensor.placements[axis].dim for axis in axes), default=-1),
+        cut_axes=sum({1 << tensor.placements[axis].dim for axis in axes}),
     )

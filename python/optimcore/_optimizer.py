@@ -13,6 +13,8 @@ from ._interrupts import deferred_interrupts
 from ._options import DEFAULTS, SHARED, gather, spell_out, warn_of_zero_limit
 from ._types import Array, Number, Tree
 
+_WHOLE = _core.Part.whole
+
 
 class StepInfo(NamedTuple):
     """What a step found. Both are 0-d arrays on the parameters' device."""
@@ -102,7 +104,7 @@ class Optimizer:
         """
         with self._lock:
             found = self._engine.step(
-                grads, self._defaults, self._overrides, self._shared, grad_scale, grad_norm
+                grads, self._defaults, self._overrides, self._shared, grad_scale, grad_norm, _WHOLE
             )
         return tuple.__new__(StepInfo, found)  # Its own constructor shows in a small step.
 
@@ -154,7 +156,10 @@ class Optimizer:
                 layout or other options, and re-encode its moments. What it lacks starts afresh.
         """
         with self._lock:
-            _checkpoint.load(self._engine, self._rule, d, convert)
+            self._load(d, convert)
+
+    def _load(self, state: Mapping[str, Array], convert: bool = False) -> None:
+        _checkpoint.load(self._engine, self._rule, state, convert)
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_"):
@@ -208,7 +213,7 @@ class Optimizer:
         self._prepare(DEFAULTS | saved["values"], saved["can_grow"])
         tree = _core.Tree(saved["params"], f"{self._rule}: params", Group)
         self._attach(tree, Grouping(saved["lineages"], saved["membership"]), saved["born"])
-        _checkpoint.load(self._engine, self._rule, saved["state"])
+        self._load(saved["state"])
         getattr(self, "__dict__", {}).update(saved["attributes"])
 
     def __repr__(self) -> str:

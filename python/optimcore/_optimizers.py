@@ -6,7 +6,19 @@ from ._optimizer import Optimizer
 from ._options import Options
 from ._types import Number, Tree
 
-__all__ = ["LAMB", "LARS", "SGD", "Adagrad", "Adam", "AdamW", "Lion", "NAdam", "RAdam", "RMSprop"]
+__all__ = [
+    "LAMB",
+    "LARS",
+    "SGD",
+    "AdEMAMix",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Lion",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+]
 
 
 class Adam(Optimizer):
@@ -81,6 +93,44 @@ class AdamW(Optimizer):
         eps: Number = 1e-8,
         weight_decay: Number = 0.01,
         amsgrad: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        self._start(locals())
+
+
+class AdEMAMix(Optimizer):
+    """AdamW with a second, slow average of the gradient, as bitsandbytes computes it.
+
+        slow = beta3 * slow + (1 - beta3) * g
+        p -= lr * ((m_hat + alpha * slow) / (sqrt(v_hat) + eps) + weight_decay * p)
+
+    Args:
+        betas: Adam's two, and `beta3`.
+        t_alpha: `alpha` rises linearly from 0 over this many steps.
+        t_beta3: The slow average's half-life rises linearly from `m`'s over this many steps.
+
+    The other arguments are those of `Adam`.
+
+    Example:
+        >>> p = np.zeros(1)
+        >>> _ = oc.AdEMAMix(p, lr=0.1, betas=(0.9, 0.999, 0.99)).step(np.ones(1))
+        >>> p.round(4)
+        array([-0.105])
+    """
+
+    __slots__ = ()
+    _rule = "AdEMAMix"
+
+    def __init__(
+        self,
+        params: Tree,
+        lr: Number = 1e-3,
+        betas: tuple[Number, Number, Number] = (0.9, 0.999, 0.9999),
+        alpha: Number = 5.0,
+        t_alpha: int | None = None,
+        t_beta3: int | None = None,
+        eps: Number = 1e-8,
+        weight_decay: Number = 0.01,
         **options: Unpack[Options],
     ) -> None:
         self._start(locals())

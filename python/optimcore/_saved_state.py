@@ -95,9 +95,9 @@ def find_sources(
 
     count = slots[0].name
     for slot in slots:
-        if slot.from_first_gradient and slot.name in sources:
+        if slot.from_first_step and slot.name in sources:
             sources.setdefault(count, Source(1))  # torch's SGD keeps no count.
-        elif slot.from_first_gradient:
+        elif slot.from_first_step:
             sources.pop(count, None)
     return sources
 

@@ -24,17 +24,14 @@ class Slot(NamedTuple):
     compressible: bool
     #: Whether it is never negative.
     square: bool
-    #: Whether the first gradient is copied into it.
-    from_first_gradient: bool
+    #: Whether the first gradient or weight is copied into it.
+    from_first_step: bool
     #: For a moment, the name of the scales that it has as int8.
     scales: str
-    #: If it is not 0-d, a statistic has its weight's shape with length 1 for these axes.
+    #: Whether its axes are its weight's, so that it is sharded with that.
+    follows_weight: bool
+    #: Such a statistic has length 1 for these axes.
     summed_axes: Shape
-
-    @property
-    def follows_weight(self) -> bool:
-        """Whether its axes are its weight's, so that it is sharded with that."""
-        return self.role in ("master", "moment", "average") or bool(self.summed_axes)
 
 
 def as_slots(described: Iterable[tuple[Any, ...]]) -> list[Slot]:

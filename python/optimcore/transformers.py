@@ -12,9 +12,13 @@ from accelerate.optimizer import AcceleratedOptimizer
 from . import _core
 from . import torch as _optimizers
 from ._types import Array
+from .torch._adafactor import TransformersAdafactor as Adafactor
 from .torch._optimizer import Optimizer
 
-__all__ = ["attach"]
+__all__ = ["Adafactor", "attach"]
+
+# Pickles then name it by its public path, which never changes.
+Adafactor.__module__, Adafactor.__name__, Adafactor.__qualname__ = __name__, *["Adafactor"] * 2
 
 _Trainer = TypeVar("_Trainer", bound=transformers.Trainer)
 _CLIPPING_METHODS = ("_clip_grad_norm", "_get_grad_norm")
@@ -32,19 +36,23 @@ def attach(trainer: _Trainer, optimizer: str | type = "AdamW", **options: Any) -
 
     Args:
         trainer: A `transformers.Trainer` or any subclass, which has no optimizer yet.
-        optimizer: A class of `optimcore.torch`, or its name.
+        optimizer: A class of `optimcore.torch`, or its name. But "Adafactor" is this module's, with
+            `scale_parameter` and `relative_step` off, as the trainer's own is.
         **options: More arguments for that class, such as `state_dtype`.
     """
-    cls: Any = getattr(_optimizers, optimizer, None) if isinstance(optimizer, str) else optimizer
+    named = vars(_optimizers) | {"Adafactor": Adafactor}
+    cls: Any = named.get(optimizer) if isinstance(optimizer, str) else optimizer
     if not (isinstance(cls, type) and issubclass(cls, Optimizer)):
         raise ValueError(f"attach: {optimizer!r} is not an optimizer of optimcore.torch")
     if trainer.optimizer is not None:
         raise ValueError("attach: the trainer already has an optimizer. Attach before training")
     if "weight_decay" in options:
         raise ValueError("attach: set weight_decay in the trainer's arguments, as its groups do")
-    if trainer.is_deepspeed_enabled and _core.schemas[cls._rule].needs_whole_tensors:
+    schema = _core.schemas[cls._rule]
+    if trainer.is_deepspeed_enabled and (schema.needs_whole_tensors or schema.needs_all_tensors):
         raise ValueError(f"attach: {cls._rule} needs whole tensors, which DeepSpeed flattens")
-    cls([torch.zeros(1)], **options)  # Bad options are refused now, and not once training starts.
+    # Bad options are refused now, and not once training starts.
+    cls([torch.zeros(1)], **_hyperparameters(cls, trainer.args) | options)
 
     trainer.remove_callback(_ClipInStep)
     for name in _CLIPPING_METHODS:  # Those of an earlier call.
@@ -68,11 +76,15 @@ def attach(trainer: _Trainer, optimizer: str | type = "AdamW", **options: Any) -
 
 def _hyperparameters(cls: Any, args: Any) -> dict[str, Any]:
     """Adam's epsilon goes only where its betas do, as with the trainer's own optimizers."""
-    names = set(_core.schemas[cls._rule].defaults())
+    if issubclass(cls, Adafactor):
+        return {"lr": args.learning_rate, "scale_parameter": False, "relative_step": False}
+    defaults = _core.schemas[cls._rule].defaults()
+    names = set(defaults)
     arguments = inspect.signature(cls).parameters
     if not any(argument.kind == argument.VAR_KEYWORD for argument in arguments.values()):
         names &= arguments.keys()
-    adam = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+    betas = (args.adam_beta1, args.adam_beta2, *defaults.get("betas", ())[2:])
+    adam = {"betas": betas, "eps": args.adam_epsilon}
     prefix = "adamw_" if "adamw_betas" in names else ""
     taken = {prefix + name: value for name, value in adam.items() if prefix + name in names}
     return {"lr": args.learning_rate, **(taken if f"{prefix}betas" in names else {})}

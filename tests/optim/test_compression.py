@@ -22,7 +22,7 @@ from libraries import (
     random_arrays,
     wide,
 )
-from reference import STATEFUL, WITHOUT_PRODUCTS, config_id
+from reference import COMPRESSIBLE, STATEFUL, WITHOUT_PRODUCTS, with_average
 
 pytestmark = pytest.mark.every_isa
 compressed_states = pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])
@@ -30,8 +30,12 @@ halves = pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("state_dtype", [None, "bfloat16", "int8"])
-@pytest.mark.parametrize(("rule", "options"), STATEFUL, ids=config_id)
+@pytest.mark.parametrize(
+    ("rule", "options", "state_dtype"),
+    [(*case, None) for case in STATEFUL]
+    + [(*case, dtype) for case in COMPRESSIBLE for dtype in ("bfloat16", "int8")],
+    ids=str,
+)
 def test_every_rule_is_one_rounding_from_float64(backend, rule, options, state_dtype, dtype):
     storage = {"state_dtype": state_dtype, "weight_update": "stochastic"}
     for size in (100, 1057):
@@ -67,8 +71,8 @@ def test_every_length(backend, state_dtype):
 )
 def test_any_layout(backend, data, shape, dtype, case, state_dtype):
     p, g = (guarded_view(data, backend, shape, dtype, seed) for seed in (0, 1))
-    storage = {"state_dtype": state_dtype, "weight_update": "stochastic", "ema_decay": 0.5}
-    check_steps(*case, storage, p.view, lambda _: g.view)
+    storage = {"state_dtype": state_dtype, "weight_update": "stochastic"}
+    check_steps(*case, with_average(case[0], storage), p.view, lambda _: g.view)
     p.check_surroundings()
     g.check_untouched()
 

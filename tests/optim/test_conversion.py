@@ -22,7 +22,7 @@ from libraries import (
     random_arrays,
     wide,
 )
-from reference import STATEFUL, config_id
+from reference import COMPRESSIBLE, config_id
 from torch_models import network, same, through_a_file, train
 
 pytestmark = pytest.mark.every_isa
@@ -54,7 +54,7 @@ def assert_rounded(found, tops, expected, state_dtype):
 @pytest.mark.parametrize("arrange", [np.asarray, column_major], ids=["rows", "columns"])
 @pytest.mark.parametrize("target", STATE_DTYPES)
 @pytest.mark.parametrize("source", STATE_DTYPES)
-@pytest.mark.parametrize(("rule", "options"), STATEFUL, ids=config_id)
+@pytest.mark.parametrize(("rule", "options"), COMPRESSIBLE, ids=config_id)
 def test_moments_are_rounded_to_the_nearest(backend, rule, options, source, target, arrange):
     options = {k: v for k, v in options.items() if k != "centered"}
     saved = trained(backend, rule, options | {"state_dtype": source})[1].state_dict()

@@ -8,7 +8,7 @@ import optimcore as oc
 import optimcore.torch as ot
 from compressed_state import check_steps
 from libraries import BF16, F16, F32, TORCH_CUDA, assert_same_bits, needs_gpu, random_arrays
-from reference import STATEFUL, config_id
+from reference import STATEFUL, config_id, with_average
 from torch_models import backward, network, same, train
 
 #: Each element-wise rule, with the moments that its fast kernels are made for.
@@ -36,7 +36,8 @@ def test_every_mix_has_a_fast_kernel_with_the_general_ones_bits(
         (values,) = random_arrays(seed, [20_008], dtype)
         return TORCH_CUDA.array(np.concatenate([values[:offset], values])[offset:])
 
-    storage = {"weight_update": weight_update, "state_dtype": state_dtype, "ema_decay": 0.5}
+    storage = {"weight_update": weight_update, "state_dtype": state_dtype}
+    storage = with_average(rule, storage)
     aligned, misaligned = draw(0), draw(0, 1)
     fast = check_steps(rule, options, storage, aligned, draw)
     general = check_steps(rule, options, storage, misaligned, draw)
@@ -48,7 +49,7 @@ def test_every_mix_has_a_fast_kernel_with_the_general_ones_bits(
 @pytest.mark.parametrize(("rule", "options"), STATEFUL, ids=config_id)
 def test_new_gradients_and_rates_reuse_the_plan(backend, rule, options):
     params = backend.arrays(random_arrays(0, [64, (8, 8)]))
-    opt = getattr(oc, rule)(params, max_grad_norm=1.0, ema_decay=0.5, **options)
+    opt = getattr(oc, rule)(params, max_grad_norm=1.0, **with_average(rule, options))
     steps = [backend.arrays(random_arrays(seed, [64, (8, 8)])) for seed in range(4)]
     for grads in steps:
         opt.lr *= 0.9
@@ -76,11 +77,19 @@ def test_the_torch_adapter_reuses_the_plan_and_fits_state_once(device, monkeypat
     assert statistics["fast_path"] == (3 if state_dtype and device == "cuda" else 0)
 
 
-@pytest.mark.parametrize(("rule", "options"), STATEFUL, ids=config_id)
+@pytest.mark.parametrize(
+    ("rule", "options"),
+    [case for case in STATEFUL if not oc._core.schemas[case[0]].has_group_state],
+    ids=config_id,
+)
 def test_parameters_stepped_one_at_a_time_get_the_same_bits(device, rule, options):
     models = [network(device, torch.bfloat16) for _ in range(3)]
-    options = options | {"weight_update": "stochastic", "state_dtype": "bfloat16"}
-    whole, singly = (getattr(ot, rule)(model.parameters(), **options) for model in models[:2])
+    state_dtype = None if rule == "Adafactor" else "bfloat16"
+    options = options | {"weight_update": "stochastic", "state_dtype": state_dtype}
+    whole, singly = (
+        getattr(ot, rule)([{"params": model.parameters(), "min_8bit_size": 0}], **options)
+        for model in models[:2]
+    )
     plain = getattr(oc, rule)(models[2].parameters(), **options)
     for step in range(3):
         train(models[0], whole, [step])

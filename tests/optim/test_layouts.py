@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 import optimcore as oc
 from layouts import ODD_LENGTHS, shapes, views_of
 from libraries import BF16, DTYPES, F32, assert_close, assert_same_bits, host, random_arrays
-from reference import STATEFUL, WITHOUT_PRODUCTS, Twin, config_id
+from reference import STATEFUL, WITH_SUMS, WITHOUT_PRODUCTS, Twin, config_id
 
 pytestmark = pytest.mark.every_isa
 
@@ -82,7 +82,7 @@ def test_any_views_step_like_contiguous_copies(xp, data, config, dtype):
         twin.step([np.array(grad_layout.cut(grad_start), order="C")])
     twin.check()
     layout.cut(start)[...] = host(twin.params[0])
-    if config[0] in ("LAMB", "LARS") and dtype == np.float64:  # Their sums follow memory order.
+    if config[0] in WITH_SUMS and dtype == np.float64:
         assert_close(base, start, 1e-13)
     else:
         assert_same_bits(base, start)

@@ -1,6 +1,6 @@
 """Muon's accuracy, batches and refusals. test_rules.py covers its options."""
 
-import os
+import subprocess
 
 import numpy as np
 import pytest
@@ -123,23 +123,36 @@ def test_a_bad_matrix_reaches_no_other(products, options, bad):
     assert_same_bits(again, expected)
 
 
+#: Other libraries may have loaded cuBLAS already, so the loader itself must deny it.
+HIDING_LOADER = """
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stdlib.h>
+#include <string.h>
+void* dlopen(const char* name, int mode) {
+  if (getenv("HIDE_CUBLAS") && name && strstr(name, "cublas")) return NULL;
+  return ((void* (*)(const char*, int))dlsym(RTLD_NEXT, "dlopen"))(name, mode);
+}
+"""
 WITHOUT_CUBLAS = """
-import cupy, optimcore as oc
-matrix, vector = cupy.ones((2, 2), "float32"), cupy.ones(2, "float32")
-oc.SGD(vector, lr=1).step(cupy.ones_like(vector))
+import os, torch, optimcore as oc
+params = [torch.ones(2, device="cuda"), torch.ones(2, 2, device="cuda")]
+grads = [param.clone() for param in params]
+os.environ["HIDE_CUBLAS"] = "1"
+oc.SGD(params[0], lr=1).step(grads[0])
 try:
-    oc.Muon([vector, matrix]).step([cupy.ones_like(vector), cupy.ones_like(matrix)])
+    oc.Muon(params).step(grads)
 except RuntimeError as error:
-    print(vector.tolist(), matrix.tolist(), error)
+    print(params[0].tolist(), params[1].tolist(), error)
 """
 
 
 @needs_gpu
 def test_without_cublas_it_says_what_to_install(tmp_path):
-    for version in (12, 13):  # The loader stops at these, which it cannot open.
-        (tmp_path / f"libcublasLt.so.{version}").touch()
-    path = f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', '')}"
-    result = python("-c", WITHOUT_CUBLAS, LD_LIBRARY_PATH=path, OPTIMCORE_CUBLAS_ONLY="1")
+    loader = str(tmp_path / "loader.so")
+    command = ["cc", "-shared", "-fPIC", "-xc", "-", "-ldl", "-o", loader]
+    subprocess.run(command, input=HIDING_LOADER, text=True, check=True)
+    result = python("-c", WITHOUT_CUBLAS, LD_PRELOAD=loader, OPTIMCORE_CUBLAS_ONLY="1")
     assert result.stdout.startswith("[0.0, 0.0] [[1.0, 1.0], [1.0, 1.0]]"), result.stderr
     assert "pip install nvidia-cublas" in result.stdout
 

@@ -9,7 +9,7 @@ import torch
 import optimcore as oc
 import optimcore.torch as ot
 from libraries import BF16, DTYPES, F16, F32, F64, assert_close, host, random_arrays
-from reference import CONFIGS, STATEFUL, Twin, config_id
+from reference import CONFIGS, RULES, STATEFUL, Twin, config_id
 from torch_models import SHARED_RULES
 
 pytestmark = pytest.mark.every_isa
@@ -122,8 +122,8 @@ def test_amsgrad_does_not_hide_a_nan(xp):
 
 RULE_OPTIONS = [
     (rule, name)
-    for rule, schema in oc._core.schemas.items()
-    for name in schema.defaults()
+    for rule in RULES
+    for name in oc._core.schemas[rule].defaults()
     if name not in ("weight_update", "state_dtype", "ema_decay")
 ]
 
@@ -147,7 +147,7 @@ def test_every_option_of_the_schema_matters_in_some_config(rule, name):
 
 
 @pytest.mark.parametrize("module", [oc, ot], ids=["plain", "ot"])
-@pytest.mark.parametrize("rule", oc._core.schemas)
+@pytest.mark.parametrize("rule", RULES)
 def test_signatures_have_the_defaults_of_the_schema(module, rule):
     arguments = inspect.signature(getattr(module, rule)).parameters
     for name, default in oc._core.schemas[rule].defaults().items():

@@ -14,7 +14,8 @@ def is_square(name):
 
 def moments_of(saved, rule, path="params", shape=()):
     """Decodes each moment as the documentation says to. Also gives each element's block's top."""
-    found, tops = {}, {}
+    found = {k.partition(".")[2]: v.copy() for k, v in saved.items() if k.startswith("groups")}
+    tops = dict.fromkeys(found, 0)
     for slot in as_slots(oc._core.schemas[rule].slots(dict(STATEFUL)[rule], shape, "float32")):
         name = slot.name
         stored = saved.get(f"{path}.{name}") if slot.role in ("moment", "statistic") else None

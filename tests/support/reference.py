@@ -4,6 +4,7 @@ import numpy as np
 
 import optimcore as oc
 from libraries import BF16, F16, F32, F64, host, wide
+from listwise_reference import LISTWISE, for_one_weight
 from muon_reference import step_matrices
 
 
@@ -53,6 +54,36 @@ def radam(p, g, s, t, lr=1e-3, betas=(0.9, 0.999), eps=1e-8):
         r = np.sqrt((rho - 4) * (rho - 2) * most / ((most - 4) * (most - 2) * rho))
         step = step * r * np.sqrt(1 - betas[1] ** t) / (np.sqrt(s["exp_avg_sq"]) + eps)
     return p - lr * step
+
+
+def ademamix(
+    p, g, s, t, lr=1e-3, betas=(0.9, 0.999, 0.9999), alpha=5, t_alpha=None, t_beta3=None, **others
+):
+    half_lives = 1 / np.log(betas[::2])
+    beta3 = np.exp(1 / np.interp(t, [0, t_beta3], half_lives)) if t_beta3 else betas[2]
+    slow = s["exp_avg_slow"] = beta3 * s.get("exp_avg_slow", 0) + (1 - beta3) * g
+    p = adamw(p, g, s, t, lr, betas=betas, **others)
+    root = np.sqrt(s["exp_avg_sq"] / (1 - betas[1] ** t)) + others.get("eps", 1e-8)
+    return p - lr * alpha * min(t / (t_alpha or t), 1) * slow / root
+
+
+def adafactor(p, g, s, t, lr=1e-2, beta2_decay=-0.8, eps=(None, 1e-3), d=1.0, weight_decay=0.0):
+    def moved(name, mean):
+        s[name] = (1 - t**beta2_decay) * s.get(name, 0) + t**beta2_decay * mean
+        return s[name]
+
+    if p.size == 0:
+        return p
+    least = np.finfo(F32).eps if eps[0] is None else eps[0]
+    if p.ndim < 2:
+        v = moved("variance", g**2)
+    else:
+        r = moved("row_var", np.mean(g**2, -1, keepdims=True))
+        c = moved("col_var", np.mean(g**2, -2, keepdims=True))
+        v = r * c / np.maximum(r.mean(-2, keepdims=True), least)
+    u = g / np.maximum(np.sqrt(v), least)
+    size = min(lr, t**-0.5) * max(norm(p) / p.size**0.5, eps[1])
+    return p * (1 - lr * weight_decay) - size * u / max(1, norm(u) / u.size**0.5 / d)
 
 
 def sgd(p, g, s, t, lr=1e-3, momentum=0.0, dampening=0.0, weight_decay=0.0, nesterov=False):
@@ -161,7 +192,12 @@ def muon(
     return step_matrices(p, g, s, lr, weight_decay, batch_axes, **others)
 
 
-RULES = {name: globals()[name.lower()] for name in oc._core.schemas}
+#: transformers' Adafactor has no plain class, and is compared with the original.
+RULES = {
+    name: for_one_weight(LISTWISE[name]) if name in LISTWISE else globals()[name.lower()]
+    for name in oc._core.schemas
+    if name != "transformers.Adafactor"
+}
 
 #: Each rule with every piece of state that it can have.
 STATEFUL = [
@@ -176,10 +212,20 @@ STATEFUL = [
     ("RMSprop", {"lr": 0.001, "momentum": 0.5, "centered": True}),
     ("Adagrad", {"lr": 0.01}),
     ("Muon", {"lr": 0.01, "batch_axes": 0, "normuon_beta": 0.9}),
+    ("AdEMAMix", {"lr": 0.01}),
+    ("AdamWScheduleFree", {"lr": 0.01}),
+    ("Adafactor", {"eps": (1e-12, 1e-3)}),
+    ("Prodigy", {"d0": 0.01}),
 ]
 
+#: Those with moments that `state_dtype` applies to.
+COMPRESSIBLE = [(rule, options) for rule, options in STATEFUL if rule != "Adafactor"]
+
 #: Those whose bits do not depend on a matrix's layout.
-WITHOUT_PRODUCTS = [(rule, options) for rule, options in STATEFUL if rule != "Muon"]
+WITHOUT_PRODUCTS = [(rule, options) for rule, options in COMPRESSIBLE if rule != "Muon"]
+
+#: Their sums follow memory order, which float64 shows.
+WITH_SUMS = ("LAMB", "LARS", "Adafactor", "Prodigy")
 
 #: Every option of every rule, at a value where it matters.
 CONFIGS = [
@@ -220,10 +266,27 @@ CONFIGS = [
     ("Muon", {"batch_axes": 0, "ns_coefficients": [(3, -4, 2), (2, -1.5, 0.5)], "ema_decay": 0.5}),
     ("Muon", {"batch_axes": 1, "normuon_beta": 0.5, "cautious_decay": True, "weight_decay": 0.01}),
     ("Muon", {"lr": 0.01, "use_muon": False}),
+    ("AdEMAMix", {"betas": (0.5, 0.7, 0.9), "alpha": 2, "eps": 0.01, "weight_decay": 0.3}),
+    ("AdEMAMix", {"betas": (0.5, 0.9, 0.95), "t_alpha": 5, "t_beta3": 7, "maximize": True}),
+    ("AdamWScheduleFree", {"betas": (0.5, 0.7), "eps": 0.01, "weight_decay": 0.3, "r": 1.5}),
+    ("AdamWScheduleFree", {"warmup_steps": 5, "weight_lr_power": 0.5, "maximize": True}),
+    ("AdamWScheduleFree", {"lr": 0.1, "max_grad_norm": 1.0, "skip_nonfinite": True}),
+    ("Adafactor", {"lr": 0.4, "beta2_decay": -0.3, "d": 1.2, "eps": (0.05, 2.0)}),
+    ("Adafactor", {"weight_decay": 0.3, "eps": (1e-12, 0), "maximize": True, "ema_decay": 0.5}),
+    ("Adafactor", {"eps": (1e-4, 1e-3), "max_grad_norm": 1.0}),
+    ("Prodigy", {"d0": 0.1, "lr": 0.5, "betas": (0.5, 0.8), "eps": 0.01, "weight_decay": 0.1}),
+    ("Prodigy", {"d0": 0.01, "d_coef": 30, "growth_rate": 1.05, "beta3": 0.5, "slice_p": 3}),
+    ("Prodigy", {"d0": 0.01, "weight_decay": 3, "decouple": False, "use_bias_correction": True}),
+    ("Prodigy", {"d0": 0.01, "lr": 0.5, "d_coef": 30, "safeguard_warmup": True, "maximize": True}),
+    ("Prodigy", {"d0": 0.001, "betas": (0.0, 0.9), "max_grad_norm": 1.0, "ema_decay": 0.5}),
     ("AdamW", {"lr": 0.05, "ema_decay": 0.8}),
     ("LAMB", {"lr": 0.05, "ema_decay": 0.5}),
     ("LARS", {"trust_coefficient": 0.1, "ema_decay": 0.99}),
 ]
+
+
+def with_average(rule, options):
+    return options if rule == "AdamWScheduleFree" else options | {"ema_decay": 0.5}
 
 
 def config_id(value):
@@ -237,7 +300,7 @@ class Twin:
         self.xp = xp
         self.params = xp.arrays(params)
         self.opt = getattr(oc, rule)(self.params, **options)
-        self.rule = RULES[rule]
+        self.rule, self.listwise, self.group = RULES[rule], LISTWISE.get(rule), {}
         self.options = dict(options)
         self.limit = self.options.pop("max_grad_norm", np.inf)
         self.sign = -1 if self.options.pop("maximize", False) else 1
@@ -248,8 +311,9 @@ class Twin:
         self.counts = [0] * len(params)
         self.has_half_products = rule == "Muon" and xp.on_gpu
 
-    def step(self, grads, grad_scale=None):
-        given = self.xp.arrays(grads)
+    def step(self, grads, grad_scale=None, given=None):
+        """`given` has the same values in the library's own arrays."""
+        given = given or self.xp.arrays(grads)
         info = self.opt.step(given, grad_scale=grad_scale)
         for original, after in zip(grads, given, strict=True):
             assert original is None or host(after).tobytes() == original.tobytes()
@@ -258,11 +322,15 @@ class Twin:
         if info.grad_norm is not None:
             np.testing.assert_allclose(wide(info.grad_norm), total, rtol=1e-6)
         factor = self.sign * (self.limit / total if total > self.limit else 1)
+        live = {i: g * factor for i, g in live.items()}
+        if self.listwise:
+            self.listwise(self.expected, live, self.state, self.group, **self.options)
         for i, g in live.items():
             self.counts[i] += 1
-            self.expected[i] = self.rule(
-                self.expected[i], g * factor, self.state[i], self.counts[i], **self.options
-            )
+            if not self.listwise:
+                self.expected[i] = self.rule(
+                    self.expected[i], g, self.state[i], self.counts[i], **self.options
+                )
             if self.decay is not None:
                 state = self.state[i]
                 state["ema"] = self.decay * state["ema"] + (1 - self.decay) * self.expected[i]
@@ -270,6 +338,9 @@ class Twin:
     def check(self):
         """Compares every weight, master weight, moment and count."""
         saved = self.opt.state_dict()
+        is_exact = all(host(param).dtype == F64 for param in self.params)
+        for name, value in self.group.items():
+            _compare(saved[f"groups[0].{name}"], value, 1e-10 if is_exact else 1e-3, 0)
         for i, (param, expected) in enumerate(zip(self.params, self.expected, strict=True)):
             visible = host(param)
             tolerance = 1e-12 if visible.dtype == F64 else 1e-5

@@ -8,8 +8,8 @@ from torch.testing import assert_close
 
 import optimcore as oc
 
-#: torch's Muon takes only matrices, and iterates in bfloat16, so it has tests of its own.
-SHARED_RULES = [rule for rule in oc._core.schemas if hasattr(torch.optim, rule) and rule != "Muon"]
+#: torch's Muon and Adafactor take only some tensors, so they have tests of their own.
+SHARED_RULES = sorted((oc._core.schemas.keys() & dir(torch.optim)) - {"Muon", "Adafactor"})
 
 
 def network(device="cpu", dtype=torch.float64):

@@ -11,12 +11,13 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing import assert_close
 
 import optimcore as oc
 import optimcore.torch as ot
+from shards import spread, whole
 
 DEVICE, FOLDER, RANK, RANKS = sys.argv[2], Path(sys.argv[3]), int(sys.argv[4]), int(sys.argv[5])
 OPTIONS = {"lr": 0.05, "max_grad_norm": 0.5, "skip_nonfinite": True, "normuon_beta": 0.8}
@@ -27,26 +28,6 @@ GROUPS = [
     ([(10, 9)], {"split": (2, 3, 5), "cautious_decay": True}),
     ([(4, 5, 7)], {"batch_axes": 1, "adjust_lr_fn": "match_rms_adamw"}),
 ]
-
-
-def whole(tensor):
-    """Through the CPU, as gloo cannot gather on a GPU."""
-    if not isinstance(tensor, DTensor):
-        return tensor.detach().cpu()
-    parts = [None] * RANKS
-    place = oc._dtensor.describe_shard(tensor).offset
-    dist.all_gather_object(parts, (place, tensor.to_local().detach().cpu()))
-    joined = torch.full(tensor.shape, torch.nan, dtype=tensor.dtype)
-    for offset, part in parts:
-        joined[tuple(slice(at, at + n) for at, n in zip(offset, part.shape, strict=True))] = part
-    return joined
-
-
-def spread(tensor, mesh, dims):
-    if mesh is None:
-        return tensor
-    placements = [Replicate() if d is None else Shard(min(d, tensor.ndim - 1)) for d in dims]
-    return distribute_tensor(tensor, mesh, placements, src_data_rank=None)
 
 
 def run(mesh=None, dims=(), dtype=torch.float64, **options):

@@ -21,6 +21,16 @@ from torch_models import (
 )
 
 
+def test_a_subclass_may_have_keys_that_some_rule_has_too():
+    model = network()
+    opt = ot.AdamW([{"params": model.parameters(), "warmup_steps": 5}])
+    train(model, opt, [0])
+    opt.state[model[0].weight]["slow"] = torch.ones(1)
+    resumed = ot.AdamW(model.parameters())
+    resumed.load_state_dict(opt.state_dict())
+    assert resumed.state[model[0].weight]["slow"] == 1
+
+
 @pytest.mark.usefixtures("float64_by_default")
 @pytest.mark.parametrize("rule", SHARED_RULES)
 def test_checkpoints_go_to_torch_and_back(device, rule):

@@ -1,7 +1,11 @@
 """DDP, FSDP2 and distributed checkpoints, with real ranks on loopback."""
 
+import pytest
+
 from libraries import needs_gpu
 from processes import launch_ranks
+
+rules = pytest.mark.parametrize("cases", ["muon", "adaptive"])
 
 
 def launch(case, device, folder, ranks, cases="distributed"):
@@ -19,15 +23,18 @@ def test_nccl_on_one_gpu(tmp_path):
     launch("first_launch", "cuda", tmp_path, 1)
 
 
-def test_muon_on_two_gloo_ranks_and_then_three(tmp_path):
-    launch("two_ranks", "cpu", tmp_path, 2, "muon")
-    launch("three_ranks_resume", "cpu", tmp_path, 3, "muon")
+@rules
+def test_two_gloo_ranks_and_then_three(tmp_path, cases):
+    launch("two_ranks", "cpu", tmp_path, 2, cases)
+    launch("three_ranks_resume", "cpu", tmp_path, 3, cases)
 
 
-def test_muon_on_a_mesh_of_two_axes(tmp_path):
-    launch("two_axes", "cpu", tmp_path, 4, "muon")
+@rules
+def test_a_mesh_of_two_axes(tmp_path, cases):
+    launch("two_axes", "cpu", tmp_path, 4, cases)
 
 
 @needs_gpu
-def test_muon_on_three_ranks_that_share_a_gpu(tmp_path):
-    launch("placements", "cuda", tmp_path, 3, "muon")
+@rules
+def test_three_ranks_that_share_a_gpu(tmp_path, cases):
+    launch("placements", "cuda", tmp_path, 3, cases)

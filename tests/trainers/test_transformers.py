@@ -3,6 +3,7 @@
 import accelerate
 import datasets
 import peft
+import prodigyopt
 import pytest
 import tokenizers
 import torch
@@ -91,6 +92,33 @@ def test_muon_follows_the_same_optimizer_made_by_hand(tmp_path, device):
         groups = trainer.optimizer.param_groups
         found = [(len(g["params"]), g["use_muon"], g["weight_decay"]) for g in groups]
         assert found == [(7, True, 0.3), (2, False, 0.3), (3, False, 0)]
+
+
+@pytest.mark.parametrize(
+    ("name", "stock"),
+    [
+        ("Adafactor", "adafactor"),
+        ("AdEMAMix", "ademamix"),
+        ("AdamWScheduleFree", "schedule_free_adamw"),
+    ],
+)
+def test_other_rules_follow_and_resume_the_trainers_own(tmp_path, device, name, stock):
+    expected = outcome(make(tmp_path / "stock", device, optim=stock))
+    for folder, resume in (("ours", None), ("a", tmp_path / "ours"), ("b", tmp_path / "stock")):
+        trainer = attach(make(tmp_path / folder, device), name)
+        assert_close(outcome(trainer, resume), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_prodigy_follows_the_original_in_the_trainer(tmp_path, device):
+    trainer = make(tmp_path / "stock", device, learning_rate=1.0, weight_decay=0)
+    trainer.optimizer = prodigyopt.Prodigy(
+        trainer.model.parameters(), betas=(0.8, 0.999), eps=1e-3, d0=1e-3
+    )
+    expected = outcome(trainer)
+    for folder, resume in (("ours", None), ("resumed", tmp_path / "ours")):
+        trainer = make(tmp_path / folder, device, learning_rate=1.0, weight_decay=0)
+        found = outcome(attach(trainer, "Prodigy", d0=1e-3), resume)
+        assert_close(found, expected, rtol=1e-4, atol=1e-5)
 
 
 def test_adamw8bit_resumes_a_bitsandbytes_run(tmp_path, device):

@@ -134,6 +134,20 @@ struct Access {
     return x;
   }
 
+  /// Each lane's common value and its own, from the `Run`s that `find(element)` gives.
+  template <class Find>
+  OPTIMCORE_DEVICE_INLINE std::array<V, 2> gather_runs(const Find& find) const {
+    Run<Real> run = find(index);
+    if (kDense && run.length >= V::kCount) return {V(run.common), V::at(run.own)};
+    Real common[V::kCount], own[V::kCount];
+    for (int lane = 0; lane < V::kCount; ++lane, --run.length) {
+      if (lane < live && run.length == 0) run = find(index + lane);
+      common[lane] = lane < live ? run.common : 1;
+      own[lane] = lane < live ? *run.own++ : 1;
+    }
+    return {V::at(common), V::at(own)};
+  }
+
  private:
   template <class Stored>
   OPTIMCORE_DEVICE_INLINE Stored get(int k) const {

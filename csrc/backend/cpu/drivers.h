@@ -82,13 +82,31 @@ void reduce_units(const K& kernel, const UnitPass& pass, int threads) {
   });
 }
 
+template <class Loop>
+void index_loop(const Loop& loop, const Pass<kPair>& pass, int threads) {
+  const Split split{threads, std::int64_t{pass.chunk_count} * kLoopChunk};
+  parallel_for(pass.chunk_count, split, [&](auto begin, auto end) {
+    const FloatMode mode(false);
+    for (std::uint32_t chunk = begin; chunk < end; ++chunk) {
+      const std::uint32_t entry = entry_of(pass, chunk);
+      const std::int64_t first = std::int64_t{chunk - pass.first_chunk[entry]} * kLoopChunk;
+      for (int i = 0; i < kLoopChunk; ++i) loop(entry, first + i);
+    }
+  });
+}
+
 /// `totals` may be null, which makes their combination zero.
 template <class D>
 void decide(const D& decision, const double* totals, std::uint32_t entry_count) {
-  const double total =
-      totals != nullptr ? reduce_array<typename D::Reducer>(totals, entry_count) : 0;
-  for (std::uint32_t entry = 0; entry < entry_count; ++entry) decision(total, entry);
-  decision.report(total);
+  std::array<double, D::kSums> total{};
+  for (int k = 0; k < D::kSums && totals != nullptr; ++k)
+    total[k] = reduce_array<typename D::Reducer>(totals + k, entry_count, D::kSums);
+  if constexpr (D::kSums == 1) {
+    for (std::uint32_t entry = 0; entry < entry_count; ++entry) decision(total[0], entry);
+    decision.report(total[0]);
+  } else {
+    decision.report(total);
+  }
 }
 
 }  // namespace optimcore::detail::cpu

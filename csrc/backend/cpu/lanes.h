@@ -103,6 +103,11 @@ OPTIMCORE_DEVICE_INLINE Doubles sqrt(Doubles x) { return Doubles::of(vsqrtq_f64(
 #error "optimcore supports x86-64 and 64-bit Arm"
 #endif
 
+template <class T>
+OPTIMCORE_DEVICE_INLINE Lanes<T> reciprocal_root(Lanes<T> x) {
+  return T(1) / sqrt(x);
+}
+
 /// A NaN may come out as either bound.
 OPTIMCORE_DEVICE_INLINE Floats clamp(Floats x, Floats low, Floats high) {
 #if defined(__x86_64__)

@@ -12,14 +12,18 @@ namespace optimcore::detail::cuda {
 // Every block combines all totals for itself, in the same order, so none waits for another.
 template <class D>
 __global__ void decide_entries(const D decision, const double* totals, std::uint32_t entry_count) {
-  const double total =
-      totals != nullptr ? reduce_array<typename D::Reducer>(totals, entry_count)[0] : 0;
+  std::array<double, D::kSums> total{};
+  if (totals != nullptr) total = reduce_array<typename D::Reducer, D::kSums>(totals, entry_count);
   const std::uint32_t thread = blockIdx.x * kThreads + threadIdx.x;
-  for (std::uint32_t entry = thread; entry < entry_count; entry += gridDim.x * kThreads) {
-    decision(total, entry);
+  // The last thread is the likeliest to have no entry.
+  const bool reports = thread == gridDim.x * kThreads - 1;
+  if constexpr (D::kSums == 1) {
+    for (std::uint32_t entry = thread; entry < entry_count; entry += gridDim.x * kThreads)
+      decision(total[0], entry);
+    if (reports) decision.report(total[0]);
+  } else if (reports) {
+    decision.report(total);
   }
-  // The last thread is the likeliest to have had no entry.
-  if (thread == gridDim.x * kThreads - 1) decision.report(total);
 }
 
 template <class D>

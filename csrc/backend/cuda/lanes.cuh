@@ -63,6 +63,11 @@ OPTIMCORE_DEVICE_INLINE Lanes<T, N> sqrt(Lanes<T, N> x) {
 }
 
 template <class T, int N>
+OPTIMCORE_DEVICE_INLINE Lanes<T, N> reciprocal_root(Lanes<T, N> x) {
+  return each_lane<N>([&](int i) -> T { return ::rsqrt(x.v[i]); });
+}
+
+template <class T, int N>
 OPTIMCORE_DEVICE_INLINE Lanes<T, N> abs(Lanes<T, N> x) {
   return each_lane<N>([&](int i) { return std::abs(x.v[i]); });
 }

@@ -15,10 +15,10 @@ void EngineAdapter::set_shard(ParameterRecord& record, py::handle param) {
   const ArrayKind& kind = kind_of(param);
   if (!kind.is_dtensor()) return engine.set_shard(record, std::nullopt);
   using Numbers = std::vector<std::int64_t>;
-  const auto [shape, offset, id, rank, size, last_axis] =
+  const auto [shape, offset, id, rank, size, cut_axes] =
       kind.library.attr("describe_shard")(param)
-          .cast<std::tuple<Numbers, Numbers, std::int64_t, int, int, int>>();
-  engine.set_shard(record, detail::Shard{Dims(shape), Dims(offset), {id, rank, size, last_axis}});
+          .cast<std::tuple<Numbers, Numbers, std::int64_t, int, int, std::uint64_t>>();
+  engine.set_shard(record, detail::Shard{Dims(shape), Dims(offset), {id, rank, size, cut_axes}});
 }
 
 /// Making an array is a good part of a small step, so a flag that is always false is reused. Users
@@ -40,13 +40,13 @@ Result EngineAdapter::skip_flag(Call& call, bool can_skip) {
   return flag;
 }
 
-py::tuple EngineAdapter::step(Call& call, StepOptions options, DType norm_dtype) {
+py::tuple EngineAdapter::step(Call& call, StepOptions options, DType norm_dtype, Part part) {
   std::optional<Result> norm;
   if (options.max_grad_norm || options.skip_nonfinite)
     options.norm_out = norm.emplace(call.empty(norm_dtype)).tensor;
   const Result skipped = skip_flag(call, options.skip_nonfinite || options.skip_if);
   options.skipped_out = static_cast<bool*>(skipped.tensor.data);
-  call.run([&](const Context& context) { engine.step(call.check(), options, context); });
+  call.run([&](const Context& context) { engine.step(call.check(), options, context, part); });
   return py::make_tuple(norm ? call.deliver(*norm) : py::none(), call.deliver(skipped));
 }
 

@@ -8,6 +8,7 @@ namespace optimcore::bindings {
 
 using detail::CachedTensor;
 using detail::ParameterRecord;
+using detail::Part;
 
 class EngineAdapter {
  public:
@@ -21,7 +22,7 @@ class EngineAdapter {
 
   /// Takes the step that the engine has been given. Answers with the norm, if any option needs it,
   /// and whether the step was skipped. `norm_dtype` is the widest that a weight is computed in.
-  py::tuple step(Call& call, StepOptions options, DType norm_dtype);
+  py::tuple step(Call& call, StepOptions options, DType norm_dtype, Part part);
 
   /// `StepStatistics`, by name.
   py::dict statistics() const;

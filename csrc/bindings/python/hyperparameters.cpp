@@ -25,7 +25,16 @@ struct FieldReader {
   void operator()(std::array<double, 2>& value) const {
     value = read_pair(call.check(), given, name);
   }
-  void operator()(Scalar& value) const { value = read_scalar(call, call.hold(given), name); }
+  void operator()(std::array<double, 3>& value) const {
+    value = read_triple(call.check(), given, name);
+  }
+  void operator()(AdafactorEps& value) const {
+    value = read_adafactor_eps(call.check(), given, name);
+  }
+  void operator()(Scalar& value) const {
+    const bool unset = field.range.optional && given.is_none();
+    value = unset ? Scalar(field.range.high) : read_scalar(call, call.hold(given), name);
+  }
   void operator()(std::uint8_t& value) const {
     const bool usual = given.is_none() && field.range.optional;
     value = usual ? 0 : read_choice(call.check(), given, name, field.choices);
@@ -40,10 +49,10 @@ struct FieldReader {
 /// Those where a statistic has length 1 for a weight of any shape.
 py::tuple summed_axes(const detail::StateSlot& slot) {
   py::list axes;
-  if (slot.role != detail::Role::statistic || slot.layout.shape.size() == 0) return axes;
+  if (slot.role != detail::Role::statistic || !slot.follows_weight()) return axes;
   Dims twos = slot.layout.shape;
   std::ranges::fill(twos, 2);
-  const Dims shape = slot.spec.shape(twos, slot.spec.axis).value();
+  const Dims shape = slot.spec.shape(twos, slot.spec.shape_argument).value();
   for (std::size_t axis = 0; axis < shape.size(); ++axis) {
     if (shape[axis] == 1) axes.append(axis);
   }
@@ -108,9 +117,9 @@ py::list describe(const detail::Slots& slots) {
         py::make_tuple(spec.name, torch_key(slot), kRoles.at(static_cast<std::size_t>(slot.role)),
                        detail::to_text(slot.layout.dtype), to_tuple(slot.layout.shape),
                        strides_in_elements(slot.layout), spec.initial, spec.used_if.has_value(),
-                       spec.compressible, spec.square, spec.from_first_gradient,
+                       spec.compressible, spec.square, spec.from_first_step,
                        slot.role == detail::Role::moment ? detail::scales_name(slot.number) : "",
-                       summed_axes(slot)));
+                       slot.follows_weight(), summed_axes(slot)));
   }
   return described;
 }

@@ -51,13 +51,18 @@ class PlainOptimizer {
       averaged.push_back(weights[i]);
       averages.push_back(average.tensor);
     }
+    for (std::size_t g = 0; schema_.has_group_state && g < added.size(); ++g) {
+      slots.push_back(std::make_shared<const detail::Slots>(
+          detail::group_slots_for(added[g].declaration(), call.device())));
+    }
     const std::size_t bytes = state_.bytes_for(slots);
     const Result block = call.empty(DType::int64, {static_cast<std::int64_t>(bytes / 8)});
     call.run([&](const Context& context) {
       detail::start_state({&block.tensor, 1}, averaged, averages, context);
     });
 
-    state_.extend(slots, block.tensor);
+    state_.extend(std::span(slots).first(weights.size()), block.tensor,
+                  std::span(slots).subspan(weights.size()));
     blocks_.push_back(block);
     params_.insert(params_.end(), params.begin(), params.end());
     groups_.insert(groups_.end(), added.begin(), added.end());
@@ -80,12 +85,12 @@ class PlainOptimizer {
 
   /// Each of `groups` is a list of dicts that override `defaults`, later ones first in rank.
   py::tuple step(const py::object& grads, const py::dict& defaults, const py::list& groups,
-                 const py::dict& shared, const py::object& grad_scale,
-                 const py::object& grad_norm) {
+                 const py::dict& shared, const py::object& grad_scale, const py::object& grad_norm,
+                 Part part) {
     Call call(schema_.name, paths_in(tree_.get()), &adapter_.workspace);
     const Tree::Present present = tree_->match_present(grads, grads_label_);
     call.expect(present.size());
-    StepOptions options = read_shared(call.check(), shared);
+    StepOptions options = is_switch(part) ? StepOptions{} : read_shared(call.check(), shared);
     const bool measures = (options.max_grad_norm || options.skip_nonfinite) && grad_norm.is_none();
     present.empty() ? anchor(call) : call.adopt(tree_->leaves()[0], device());
 
@@ -93,8 +98,20 @@ class PlainOptimizer {
     engine.begin();
     Hyperparameters common = schema_.defaults();
     read_group(call, common, defaults, Name::kWhole, OtherKeys::refused);
-    if (present.empty()) engine.add_group(common);
     std::unordered_map<std::size_t, std::uint32_t> numbers;  // The engine's, for each group.
+    const auto add_group = [&](std::size_t g) {
+      Hyperparameters group = common;
+      for (const py::handle values : py::list(groups[g]))
+        read_group(call, group, values, g, OtherKeys::refused);
+      const std::size_t label = detail::group_label(g, groups.size());
+      return numbers.emplace(g, engine.add_group(group, label)).first;
+    };
+    for (std::size_t g = 0; schema_.has_group_state && g < groups_.size(); ++g) {
+      add_group(g);
+      for (std::size_t k = 0; CachedTensor& cached : engine.group_state(g))
+        engine.bind(cached, state_.tensor(params_.size() + g, k++));
+    }
+    if (present.empty() && numbers.empty()) engine.add_group(common);
     auto number = numbers.end();
     DType norm_dtype = DType::float32;
     std::size_t next = 0;
@@ -102,23 +119,18 @@ class PlainOptimizer {
       while (measures && next++ < i) engine.select_idle(next - 1);
       const std::size_t g = params_[i].group;
       if (number == numbers.end() || number->first != g) number = numbers.find(g);
-      if (number == numbers.end()) {
-        Hyperparameters group = common;
-        for (const py::handle values : py::list(groups[g]))
-          read_group(call, group, values, g, OtherKeys::refused);
-        const std::size_t label = detail::group_label(g, groups.size());
-        number = numbers.emplace(g, engine.add_group(group, label)).first;
-      }
+      if (number == numbers.end()) number = add_group(g);
       select(call, i, grad, number->second);
       if (params_[i].dtype == DType::float64) norm_dtype = DType::float64;
     }
 
     if (!grad_scale.is_none()) options.grad_scale = read_scalar(call, grad_scale, {"grad_scale"});
     if (!grad_norm.is_none()) options.grad_norm = read_scalar(call, grad_norm, {"grad_norm"});
-    if (schema_.needs_whole_tensors) call.require_whole("use optimcore.torch");
+    if (schema_.needs_whole_tensors || schema_.needs_all_tensors)
+      call.require_whole("use optimcore.torch");
     if (measures) call.require_whole("pass the whole norm as grad_norm");
-    options.step_count = static_cast<std::int64_t*>(state_.step_count().data);
-    return adapter_.step(call, options, norm_dtype);
+    if (!is_switch(part)) options.step_count = static_cast<std::int64_t*>(state_.step_count().data);
+    return adapter_.step(call, options, norm_dtype, part);
   }
 
   py::object averages() const {
@@ -159,15 +171,19 @@ class PlainOptimizer {
         [&](const Context& context) { detail::start_state(blocks, weights, averages, context); });
   }
 
-  std::size_t size() const { return params_.size(); }
+  /// Of the owners of state: the parameters, and then the groups if they have any.
+  std::size_t size() const { return state_.size(); }
 
-  /// A parameter's path, and its slots.
+  /// An owner's path, and its slots.
   py::tuple slots(std::size_t i) const {
-    return py::make_tuple("params" + tree_->path(i), describe(state_.slots(i)));
+    const std::string path = i < params_.size()
+                                 ? "params" + tree_->path(i)
+                                 : "groups[" + std::to_string(i - params_.size()) + "]";
+    return py::make_tuple(path, describe(state_.slots(i)));
   }
 
   /// Copies between state and numpy arrays of its layout, and waits. Each array comes with its
-  /// parameter and slot. Without a parameter it stands for the optimizer's own count.
+  /// owner and slot. Without an owner it stands for the optimizer's own count.
   using Copy = std::tuple<std::optional<std::size_t>, std::size_t, py::array>;
   void transfer(std::vector<Copy> copies, bool to_host) const {
     Call call(schema_.name, paths_in(tree_.get()));

@@ -5,6 +5,7 @@
 #include "bindings/python/hyperparameters.h"
 #include "core/layout.h"
 #include "optim/encodings/recode.h"
+#include "optim/engine.h"
 
 namespace optimcore::bindings {
 namespace {
@@ -21,6 +22,8 @@ py::dict defaults_of(const Schema& schema) {
         values[field.name] = is_none ? nullptr : field.choices[value];
       } else if constexpr (std::is_same_v<T, NSCoefficients>) {
         values[field.name] = value.every_step;
+      } else if constexpr (std::is_same_v<T, AdafactorEps>) {
+        values[field.name] = std::pair(value.gradient, value.weight);
       } else if constexpr (std::is_same_v<T, RowSplit>) {
         values[field.name] = value.equal_parts;
       } else {
@@ -49,12 +52,20 @@ py::list slots(const Schema& schema, const py::dict& values, const std::vector<s
   return describe(detail::slots_for(group.for_shape(weight.shape).declaration(), weight));
 }
 
-/// Of the rule's own slots, whether or not these options use them.
-std::vector<std::string> state_names(const Schema& schema, const py::dict& values) {
+detail::StateDeclaration declaration_for(const Schema& schema, const py::dict& values) {
   Call call(schema.name);
   Hyperparameters group = schema.defaults();
   read_group(call, group, values, Name::kWhole, OtherKeys::ignored);
-  const detail::StateDeclaration declaration = group.declaration();
+  return group.declaration();
+}
+
+py::list group_slots(const Schema& schema, const py::dict& values) {
+  return describe(detail::group_slots_for(declaration_for(schema, values), {}));
+}
+
+/// Of the rule's own slots, whether or not these options use them.
+std::vector<std::string> state_names(const Schema& schema, const py::dict& values) {
+  const detail::StateDeclaration declaration = declaration_for(schema, values);
   std::vector<std::string> names;
   for (const auto* specs : {&declaration.moments, &declaration.statistics}) {
     for (const detail::SlotSpec& spec : *specs) names.emplace_back(spec.name);
@@ -83,10 +94,17 @@ void recode(const py::object& source, const py::object& source_scales, const py:
 void bind_schema(py::module_& module) {
   py::class_<Schema>(module, "Schema")
       .def_readonly("needs_whole_tensors", &Schema::needs_whole_tensors)
+      .def_readonly("needs_all_tensors", &Schema::needs_all_tensors)
+      .def_readonly("has_group_state", &Schema::has_group_state)
+      .def("group_slots", &group_slots)
       .def("defaults", &defaults_of)
       .def("pack", &pack)
       .def("slots", &slots)
       .def("state_names", &state_names);
+  py::enum_<detail::Part>(module, "Part")
+      .value("whole", detail::Part::whole)
+      .value("to_train", detail::Part::to_train)
+      .value("to_eval", detail::Part::to_eval);
   py::dict schemas;
   for (const Schema* schema : detail::all_schemas())
     schemas[schema->name] = py::cast(schema, py::return_value_policy::reference);

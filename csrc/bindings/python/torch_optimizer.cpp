@@ -64,7 +64,11 @@ class TorchOptimizer {
 
   /// `rule_of(group)` names each group's rule. If it is None, all follow `rule`.
   TorchOptimizer(const std::string& rule, py::object rule_of)
-      : schema_(detail::schema_named(rule)), rule_of_(std::move(rule_of)) {}
+      : schema_(detail::schema_named(rule)), rule_of_(std::move(rule_of)) {
+    const detail::StateDeclaration declaration = schema_.defaults().declaration();
+    for (const detail::SlotSpec& spec : declaration.group_statistics)
+      group_keys_.push_back(interned(spec.name));
+  }
 
   void check(const py::list& groups) const {
     std::optional<StepOptions> shared;
@@ -104,15 +108,19 @@ class TorchOptimizer {
 
   /// Steps the `members`, or if there are none all parameters, by their own gradients. Returns the
   /// norm and whether the step was skipped. Unless the state has just been `fitted`, it answers
-  /// None, having done nothing, if that may need fitting or the tensors span devices.
+  /// None, having done nothing, if that may need fitting or the tensors span devices. The ranks of
+  /// a `shard_group` hold the rest of the tensors, for a rule that needs all.
   py::object step(const py::list& groups, const py::dict& state,
                   const std::optional<std::vector<Member>>& members, bool fitted,
                   const py::object& grad_scale, const py::object& grad_norm,
-                  const py::object& skip_if) {
+                  const py::object& skip_if, const py::object& shard_group, Part part) {
     Call call(schema_.name, [&](std::size_t i) { return path_of(groups, i); }, &adapter_.workspace);
-    Step step{call, groups, StateFinder(state), fitted};
+    Step step{call, groups, StateFinder(state), fitted, part};
     call.expect(members ? members->size() : known_.size());
     adapter_.engine.begin();
+    for (std::size_t g = 0; schema_.has_group_state && g < groups.size(); ++g) {
+      if (!open_with_state(step, g)) return py::none();
+    }
     if (members) {
       for (const auto& [position, group, param] : *members) {
         if (!select(step, position, group, param)) return py::none();
@@ -124,7 +132,7 @@ class TorchOptimizer {
       }
     }
     if (!step.shared) return py::none();  // There is no gradient.
-    StepOptions& options = *step.shared;
+    StepOptions options = is_switch(part) ? StepOptions{} : *step.shared;
     if (!grad_scale.is_none()) options.grad_scale = read_scalar(call, grad_scale, {"grad_scale"});
     if (!grad_norm.is_none()) options.grad_norm = read_scalar(call, grad_norm, {"grad_norm"});
     if (!skip_if.is_none()) options.skip_if = read_scalar(call, skip_if, {"found_inf"});
@@ -133,11 +141,13 @@ class TorchOptimizer {
       return py::none();
 
     const py::object reduction = reduction_for(step);
-    call.reduce_with(reduction);
+    call.reduce_with(shard_group.is_none()
+                         ? py::handle(reduction)
+                         : call.hold(helper("_ranks", "summing_over")(shard_group, reduction)));
     if (options.skip_if && !reduction.is_none())
       options.skip_if = read_scalar(call, call.hold(reduction.attr("any")(skip_if)), {"found_inf"});
     if (!reduction.is_none()) adapter_.engine.set_exchange(exchange_for(step));
-    return adapter_.step(call, options, step.norm_dtype);
+    return adapter_.step(call, options, step.norm_dtype, part);
   }
 
   /// Has the next step ask for the state to be fitted.
@@ -181,6 +191,7 @@ class TorchOptimizer {
     const py::list& groups;
     StateFinder state;
     bool fitted;
+    Part part;
     std::optional<StepOptions> shared = {};
     OpenGroup group = {};
     DType norm_dtype = DType::float32;
@@ -224,6 +235,10 @@ class TorchOptimizer {
 
   /// False if its learning rate is on another GPU.
   bool open_group(Step& step, std::size_t g) {
+    if (schema_.has_group_state) {  // All are open already.
+      step.group = {g, 0, static_cast<std::uint32_t>(g)};
+      return true;
+    }
     Hyperparameters values = read(step.call, step.groups, g, step.shared);
     if (!is_in_reach(step.call, values.lr())) return false;
     const std::size_t label = detail::group_label(g, step.groups.size());
@@ -231,6 +246,24 @@ class TorchOptimizer {
                   adapter_.engine.add_group(values, label)};
     if (step.group.least_compressed > 0)
       step.group.small = adapter_.engine.add_group(uncompressed(values), label);
+    return true;
+  }
+
+  /// False unless each of its statistics is a float64 tensor on the step's device.
+  bool open_with_state(Step& step, std::size_t g) {
+    const py::dict values = step.groups[g];
+    std::vector<Tensor> found(group_keys_.size());
+    for (std::size_t k = 0; k < found.size(); ++k) {
+      const py::handle value = PyDict_GetItemWithError(values.ptr(), group_keys_[k].ptr());
+      if (!value || !kind_of(value).is_torch) return false;
+      step.call.read(step.call.hold(value), Use::measure, {"groups", g}, found[k]);
+      if (found[k].dtype != DType::float64 || found[k].device != step.call.device()) return false;
+    }
+    Hyperparameters group = read(step.call, step.groups, g, step.shared);
+    if (!is_in_reach(step.call, group.lr())) return false;
+    adapter_.engine.add_group(group, detail::group_label(g, step.groups.size()));
+    for (std::size_t k = 0; k < found.size(); ++k)
+      adapter_.engine.bind(adapter_.engine.group_state(g)[k], found[k]);
     return true;
   }
 
@@ -248,7 +281,8 @@ class TorchOptimizer {
   bool select(Step& step, std::size_t position, std::size_t group, py::handle param) {
     Call& call = step.call;
     const std::size_t row = step.rows++;
-    py::object grad = py::getattr(param, grad_key_);
+    py::object grad = is_switch(step.part) ? py::reinterpret_borrow<py::object>(param)
+                                           : py::getattr(param, grad_key_);
     if (grad.is_none()) {
       adapter_.engine.select_idle(position);
       return true;
@@ -332,16 +366,17 @@ class TorchOptimizer {
     return reduction_;
   }
 
-  /// It calls `exchange` of optimcore.torch._exchange.
+  /// It calls optimcore.torch._exchange.
   static detail::Exchange exchange_for(const Step& step) {
     return [&step](detail::Collective collective, std::span<const detail::Transfer> transfers) {
       const py::gil_scoped_acquire gil;
       py::list listed;
-      for (const auto& [position, owner, cut_axes, local, whole] : transfers) {
+      for (const auto& [position, owner, axis, local, whole] : transfers) {
         const py::handle param = std::ranges::find(step.dtensors, position, &Row::position)->param;
         const auto ours = whole.data != nullptr ? std::optional(Buffer{{}, whole}) : std::nullopt;
-        listed.append(py::make_tuple(param, owner, cut_axes, Buffer{{}, local}, ours));
+        listed.append(py::make_tuple(param, owner, axis, Buffer{{}, local}, ours));
       }
+      if (collective == detail::Collective::sum) return void(helper("_exchange", "add_up")(listed));
       helper("_exchange", "exchange")(listed, collective == detail::Collective::gather);
     };
   }
@@ -350,6 +385,7 @@ class TorchOptimizer {
   py::object rule_of_;
   py::handle params_key_ = interned("params"), grad_key_ = interned("grad"),
              initial_lr_key_ = interned("initial_lr");
+  std::vector<py::handle> group_keys_;  ///< Of a group's statistics.
   EngineAdapter adapter_;
   std::vector<Known> known_;
   py::object reduction_;

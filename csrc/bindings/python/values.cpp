@@ -41,13 +41,19 @@ bool has_entries(py::handle value) {
          !py::getattr(value, "ndim", py::int_(1)).equal(py::int_(0));
 }
 
+py::tuple read_entries(const Checker& check, py::handle value, Name name, std::size_t count,
+                       const char* wanted) {
+  const auto must_be = [&] { return std::string("must be ") + wanted + ", got "; };
+  if (!has_entries(value)) check.fail<TypeError>(name, must_be() + type_name(value));
+  py::tuple given(py::reinterpret_borrow<py::object>(value));
+  if (given.size() != count) check.fail(name, must_be() + std::to_string(given.size()));
+  return given;
+}
+
 template <std::size_t kCount>
 std::array<double, kCount> read_numbers(const Checker& check, py::handle value, Name name,
                                         const char* wanted) {
-  const auto must_be = [&] { return std::string("must be ") + wanted + ", got "; };
-  if (!has_entries(value)) check.fail<TypeError>(name, must_be() + type_name(value));
-  const py::tuple given(py::reinterpret_borrow<py::object>(value));
-  if (given.size() != kCount) check.fail(name, must_be() + std::to_string(given.size()));
+  const py::tuple given = read_entries(check, value, name, kCount, wanted);
   std::array<double, kCount> numbers{};
   for (std::size_t k = 0; k < kCount; ++k) numbers[k] = read_number(check, given[k], name);
   return numbers;
@@ -92,6 +98,17 @@ Scalar read_scalar(Call& call, py::handle value, Name name) {
 
 std::array<double, 2> read_pair(const Checker& check, py::handle value, Name name) {
   return read_numbers<2>(check, value, name, "a pair of numbers");
+}
+
+std::array<double, 3> read_triple(const Checker& check, py::handle value, Name name) {
+  return read_numbers<3>(check, value, name, "three numbers");
+}
+
+AdafactorEps read_adafactor_eps(const Checker& check, py::handle value, Name name) {
+  const py::tuple given = read_entries(check, value, name, 2, "a pair of numbers");
+  AdafactorEps eps{.weight = read_number(check, given[1], name)};
+  if (!given[0].is_none()) eps.gradient = read_number(check, given[0], name);
+  return eps;
 }
 
 NSCoefficients read_ns_coefficients(const Checker& check, py::handle value, Name name) {

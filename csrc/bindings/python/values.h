@@ -17,6 +17,9 @@ double read_number(const Checker& check, py::handle value, Name name);
 Scalar read_scalar(Call& call, py::handle value, Name name);
 
 std::array<double, 2> read_pair(const Checker& check, py::handle value, Name name);
+std::array<double, 3> read_triple(const Checker& check, py::handle value, Name name);
+/// A pair, whose first may be None.
+AdafactorEps read_adafactor_eps(const Checker& check, py::handle value, Name name);
 /// "polar_express", three numbers, or a sequence with three for each step.
 NSCoefficients read_ns_coefficients(const Checker& check, py::handle value, Name name);
 /// A number of equal parts, or a sequence of their sizes.

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <span>
+#include <type_traits>
 #include <vector>
 
 #include "optimcore/step.h"
@@ -12,6 +13,8 @@ namespace optimcore {
 /// It serves one thread at a time, and can be moved but not copied. The weights must outlive it.
 template <class Options>
 class Optimizer {
+  static constexpr bool kHasModes = std::is_same_v<Options, AdamWScheduleFreeOptions>;
+
  public:
   /// The state comes from `context.allocate`, or else from `new` or `cudaMalloc`. The context
   /// serves every step. Throws as `step` does, and std::bad_alloc.
@@ -26,11 +29,19 @@ class Optimizer {
   /// Clears all state and counts, and starts any averages again from the weights.
   void reset();
 
+  /// A schedule-free optimizer starts in `Mode::train`, and refuses to step in `Mode::eval`.
+  void train()
+    requires kHasModes;
+  void eval()
+    requires kHasModes;
+
   /// May be changed between steps. The next step refuses options that need other state.
   Options& options(std::size_t group = 0) { return groups_.at(group); }
   Context& context() { return context_; }
   /// Views of each weight's state, to save, to load, or to read its average.
   std::span<const Parameter> parameters() const { return params_; }
+  /// The groups' scalars, as in `StepOptions`, if the rule has any. Save and load them too.
+  const std::optional<Tensor>& group_state() const { return group_state_; }
   /// The steps applied, on the weights' device.
   std::int64_t* step_count() const { return step_count_; }
 
@@ -42,6 +53,8 @@ class Optimizer {
   std::shared_ptr<void> memory_;
   Tensor block_;
   std::int64_t* step_count_ = nullptr;
+  std::optional<Tensor> group_state_;
+  Mode mode_ = Mode::train;
 };
 
 }  // namespace optimcore

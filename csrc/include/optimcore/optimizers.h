@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <limits>
 #include <optional>
 
 #include "optimcore/short_list.h"
@@ -126,6 +127,96 @@ struct AdagradOptions {
   Storage storage = {};
 };
 using Adagrad = Optimizer<AdagradOptions>;
+
+/// AdamW with a second, slow average of the gradient, of which `alpha` times is added to the first.
+/// Moments: `exp_avg`, `exp_avg_sq` and `exp_avg_slow`.
+struct AdEMAMixOptions {
+  Scalar lr = 1e-3;
+  std::array<double, 3> betas = {0.9, 0.999, 0.9999};
+  double alpha = 5;
+  /// The steps over which `alpha`, and the slow average's half-life, rise to their values.
+  std::optional<std::int64_t> t_alpha = {}, t_beta3 = {};
+  double eps = 1e-8;
+  double weight_decay = 0.01;
+  bool maximize = false;
+  Storage storage = {};
+};
+using AdEMAMix = Optimizer<AdEMAMixOptions>;
+
+/// AdamW that averages its iterates in place of a schedule. Evaluate it only after `switch_mode` or
+/// `Optimizer::eval`. Moments: `exp_avg_sq` and `z`, which is never compressed.
+/// Group scalars: `k`, `weight_sum`, `lr_max` and `scheduled_lr`.
+struct AdamWScheduleFreeOptions {
+  Scalar lr = 2.5e-3;
+  std::array<double, 2> betas = {0.9, 0.999};
+  double eps = 1e-8;
+  double weight_decay = 0;
+  std::int64_t warmup_steps = 0;
+  double r = 0;
+  double weight_lr_power = 2;
+  bool maximize = false;
+  Storage storage = {};
+};
+using AdamWScheduleFree = Optimizer<AdamWScheduleFreeOptions>;
+
+/// Adam that estimates its own step size `d`, from all weights together. Groups may differ only in
+/// `eps`, `weight_decay`, `safeguard_warmup`, `slice_p`, `maximize`, `storage`, and an `lr` of 0.
+/// Moments: `exp_avg`, unless `betas[0]` is 0, and `exp_avg_sq`.
+/// Scalars: `s` and `p0`, in the weight's shape, or 1-d with every `slice_p`-th of its elements.
+/// Group scalars: `d`, `d_max`, `d_numerator`, `d_denom`, `d_hat` and `k`.
+struct ProdigyOptions {
+  Scalar lr = 1.0;
+  std::array<double, 2> betas = {0.9, 0.999};
+  std::optional<double> beta3 = {};  ///< Unset, it is the root of `betas[1]`.
+  double eps = 1e-8;
+  double weight_decay = 0;
+  bool decouple = true;
+  bool use_bias_correction = false;
+  bool safeguard_warmup = false;
+  double d0 = 1e-6;
+  double d_coef = 1;
+  double growth_rate = std::numeric_limits<double>::infinity();
+  std::int64_t slice_p = 1;
+  bool maximize = false;
+  Storage storage = {};
+};
+using Prodigy = Optimizer<ProdigyOptions>;
+
+/// The least root mean squares that PyTorch's Adafactor assumes.
+struct AdafactorEps {
+  std::optional<double> gradient = {};  ///< Unset, it is the epsilon of float32, or of float64.
+  double weight = 1e-3;
+};
+
+/// PyTorch's Adafactor. Scalars: `row_var` and `col_var`, in the weight's shape with 1 for its last
+/// axis, and for the one before; or, for a weight of rank 0 or 1, `variance` in its own shape.
+struct AdafactorOptions {
+  Scalar lr = 1e-2;
+  double beta2_decay = -0.8;
+  AdafactorEps eps = {};
+  double d = 1;
+  double weight_decay = 0;
+  bool maximize = false;
+  Storage storage = {};
+};
+using Adafactor = Optimizer<AdafactorOptions>;
+
+/// The Adafactor of Hugging Face's transformers. Moments: with `beta1`, `exp_avg`.
+/// Scalars: those of `AdafactorOptions` and, with `scale_parameter`, the 0-d `RMS`.
+struct TransformersAdafactorOptions {
+  Scalar lr = 1e-3;  ///< Not used with `relative_step`.
+  std::array<double, 2> eps = {1e-30, 1e-3};
+  double clip_threshold = 1;
+  double decay_rate = -0.8;
+  std::optional<double> beta1 = {};
+  double weight_decay = 0;
+  bool scale_parameter = true;
+  bool relative_step = true;
+  bool warmup_init = false;
+  bool maximize = false;
+  Storage storage = {};
+};
+using TransformersAdafactor = Optimizer<TransformersAdafactorOptions>;
 
 /// Which tensors take a trust ratio: all, those with weight decay, or none.
 enum class Adapt : std::uint8_t { always, decayed, never };

@@ -34,11 +34,13 @@ struct StateSpec {
   /// tensor with an entry for every block, the last of which may be short.
   std::array<std::optional<Slot>, kMaxMoments> scales;
   std::optional<Slot> ema;  ///< It starts as a copy of the weight.
-  /// Each is contiguous and aligned, and 0-d unless the rule's options say otherwise.
+  /// Each is row-major and aligned, and 0-d unless the rule's options say otherwise.
   std::vector<std::optional<Slot>> scalars = {};
+  /// Not the parameter's own, but its group's: the columns of `StepOptions::group_state`.
+  std::vector<Slot> group_scalars = {};
 };
 
-/// Under Muon, whose state depends on a weight's shape, this is for a matrix.
+/// Under Muon and Adafactor, whose state depends on a weight's shape, this is for a matrix.
 template <class Options>
 StateSpec state_spec(const Options& options, DType weight);
 
@@ -82,6 +84,9 @@ struct StepOptions {
   bool* skipped_out = nullptr;
   /// Incremented unless the step is skipped.
   std::int64_t* step_count = nullptr;
+
+  /// For a rule with group scalars: float64, with a row for each group. It starts as zeros.
+  std::optional<Tensor> group_state = {};
 };
 
 /// Takes one step. `Options` is a type from optimizers.h. Results do not depend on the number of
@@ -97,5 +102,14 @@ void step(std::span<const Parameter> params, const Options& group, const StepOpt
           const Context& context = {}) {
   step(params, std::vector<Options>{group}, options, context);
 }
+
+/// A schedule-free optimizer's weights hold the point where it needs gradients, or its average.
+enum class Mode : std::uint8_t { train, eval };
+
+/// Moves weights that are in the other mode `to` this one. It needs no gradients. The caller keeps
+/// track of the mode, and must not step in `Mode::eval`.
+void switch_mode(std::span<const Parameter> params,
+                 const std::vector<AdamWScheduleFreeOptions>& groups, Mode to,
+                 const Context& context = {});
 
 }  // namespace optimcore

@@ -50,6 +50,21 @@ inline constexpr int kFastMoments = [] {
   return count;
 }();
 
+/// A bit for each moment that `state_dtype` applies to.
+template <class Rule>
+inline constexpr unsigned kCompressibleMoments = [] {
+  unsigned bits = 0;
+  for (int k = 0; k < kMomentCount<Rule>; ++k)
+    bits |= Rule::moments({})[k].compressible ? 1U << k : 0;
+  return bits;
+}();
+
+/// Of moment `k`, where the first has `first`.
+template <class Rule>
+constexpr Encoding fast_encoding(Encoding first, int k) {
+  return (kCompressibleMoments<Rule> >> k & 1U) != 0 ? first : Encoding::full;
+}
+
 template <class Rule, int kMix>
 struct FastPath : CompressedFor<Rule> {
   static constexpr DType kWeightDType = kFastMixes[kMix].weight;
@@ -63,7 +78,7 @@ struct FastPath : CompressedFor<Rule> {
     }
   };
 
-  static constexpr Encoding encoding(int /*k*/) { return kEncoding; }
+  static constexpr Encoding encoding(int k) { return fast_encoding<Rule>(kEncoding, k); }
 
   template <class At>
   OPTIMCORE_DEVICE_INLINE CompressedAccessor<At, FastPath> on(const At& at) const {
@@ -79,7 +94,7 @@ struct ApplyFast : Apply<Rule, FastPath<Rule, kMix>> {
   /// A warp's accesses stay contiguous only up to 16 bytes a thread, so float32 operands call for
   /// four elements. int8 state takes eight even so: its arithmetic is then the limit.
   static constexpr bool kHasFloat32 = Path::kWeightDType == DType::float32 ||
-                                      Path::kEncoding == Encoding::full ||
+                                      Path::encoding(kFastMoments<Rule> - 1) == Encoding::full ||
                                       (Path::kWeightDType == DType::float16 && Path::kHasMaster);
   static constexpr int kWidth =
       kHasFloat32 && Path::kEncoding != Encoding::block_int8 ? cuda::kVector : cuda::kWideVector;
@@ -99,7 +114,8 @@ std::optional<int> fast_path_for(const TensorEntry<kStepOperands<Rule>>& entry,
     const int moment = k - kMoment;
     const bool wanted = moment < kFastMoments<Rule>;
     if (moment >= 0 && (wanted != (entry.data[k] != nullptr) ||
-                        (wanted && metadata.encodings[moment] != metadata.encodings[0])))
+                        (wanted && metadata.encodings[moment] !=
+                                       fast_encoding<Rule>(metadata.encodings[0], moment))))
       return std::nullopt;
   }
   const StorageMix mix{entry.dtype[kWeight], entry.data[kMaster] != nullptr, metadata.encodings[0]};

@@ -87,8 +87,12 @@ void MuonBatch::Pieces::plan(Executor& executor) {
 }
 
 PieceTables MuonBatch::Pieces::tables(const PrepareStep<Muon>& prepared) const {
-  return {on_device,       write.stride_table,    prepared.params,
-          prepared.groups, prepared.coefficients, prepared.compressed};
+  return {on_device,
+          write.stride_table,
+          prepared.params,
+          prepared.groups.options,
+          prepared.coefficients,
+          prepared.compressed};
 }
 
 void MuonBatch::Pieces::write_directions(const Executor& executor, const PieceTables& tables,

@@ -30,7 +30,7 @@ struct Job {
 };
 
 bool is_cut_across_ranks(const MuonParameter& param, const MuonOptions& options) {
-  return param.shard && param.shard->group.last_axis >= Muon::row_axis(options);
+  return param.shard && param.shard->group.cut_axes >> Muon::row_axis(options) != 0;
 }
 
 bool shares_blocks(const MuonParameter& param, const std::vector<MatrixBox>& boxes) {

@@ -48,11 +48,7 @@ class MuonStages final : public RuleTables<Rule> {
   }
 
   void plan(Executor& executor, const StepInputs& inputs) override {
-    if (executor.has_reduce_hook() && !inputs.exchange) {
-      inputs.check.fail({"context.reduce"},
-                        "is for shards, but Muon needs whole matrices. If they are whole, pass the "
-                        "norm of all ranks as grad_norm");
-    }
+    require_exchange_for_shards(executor, inputs);
     exchange_ = &inputs.exchange;
     this->plan_coefficients(executor, inputs);
     if (!std::ranges::equal(this->groups_, scheduled_for_, have_same_schedule)) reschedule(inputs);

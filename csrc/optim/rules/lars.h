@@ -33,7 +33,7 @@ struct LARS : RuleDefaults {
     return std::array{
         SlotSpec{.name = o.variant == LARSVariant::optax ? "trace" : "momentum_buffer",
                  .used_if = o.momentum != 0,
-                 .from_first_gradient = o.variant == LARSVariant::timm}};
+                 .from_first_step = o.variant == LARSVariant::timm}};
   }
 
   // The forms differ in whether decay and the learning rate come early or late.

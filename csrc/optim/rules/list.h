@@ -5,18 +5,23 @@
 
 #include "optim/schema.h"
 
-#define OPTIMCORE_RULES(X) \
-  X(Adagrad, ELEMENTWISE)  \
-  X(Adam, ELEMENTWISE)     \
-  X(AdamW, ELEMENTWISE)    \
-  X(LAMB, TRUST_RATIO)     \
-  X(LARS, TRUST_RATIO)     \
-  X(Lion, ELEMENTWISE)     \
-  X(Muon, OWN_STAGES)      \
-  X(NAdam, ELEMENTWISE)    \
-  X(RAdam, ELEMENTWISE)    \
-  X(RMSprop, ELEMENTWISE)  \
-  X(SGD, ELEMENTWISE)
+#define OPTIMCORE_RULES(X)         \
+  X(Adafactor, OWN_STAGES)         \
+  X(Adagrad, ELEMENTWISE)          \
+  X(Adam, ELEMENTWISE)             \
+  X(AdamW, ELEMENTWISE)            \
+  X(AdamWScheduleFree, OWN_STAGES) \
+  X(AdEMAMix, ELEMENTWISE)         \
+  X(LAMB, TRUST_RATIO)             \
+  X(LARS, TRUST_RATIO)             \
+  X(Lion, ELEMENTWISE)             \
+  X(Muon, OWN_STAGES)              \
+  X(NAdam, ELEMENTWISE)            \
+  X(Prodigy, OWN_STAGES)           \
+  X(RAdam, ELEMENTWISE)            \
+  X(RMSprop, ELEMENTWISE)          \
+  X(SGD, ELEMENTWISE)              \
+  X(TransformersAdafactor, OWN_STAGES)
 
 namespace optimcore::detail {
 

@@ -41,7 +41,7 @@ struct Muon : RuleDefaults {
     return std::array{SlotSpec{.name = "second_momentum_buffer",
                                .used_if = o.normuon_beta.has_value(),
                                .shape = shape_of_rows,
-                               .axis = row_axis(o)}};
+                               .shape_argument = row_axis(o)}};
   }
 
   /// The options may not have been validated yet.

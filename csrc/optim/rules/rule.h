@@ -10,7 +10,8 @@
 //                         `s`, and returns what to subtract from the weights.
 //
 // V has the arithmetic and comparison operators, sqrt, abs, maximum, multiply_add(a, b, c) and
-// select(mask, yes, no). A rule with a square among its moments must have the option `eps`.
+// select(mask, yes, no). A rule with a square among its moments must have the option `eps`,
+// or else `least_denominator(o)`.
 #pragma once
 
 #include <array>
@@ -29,8 +30,13 @@ struct RuleDefaults {
   /// False if the formula asks no more of `t` than whether it is 1. Checkpoints may then lack it.
   static constexpr bool kUsesCount = true;
 
-  /// Slots with shapes of their own. `prepare` then gets their addresses as a fifth argument.
+  static constexpr bool kNeedsAllTensors = false;  ///< As in `Schema`.
+  static constexpr Range kLearningRates = kNonNegative;
+
+  /// Slots with shapes of their own. `prepare` may take their addresses as a fifth argument.
   static constexpr std::array<SlotSpec, 0> statistics(const auto& /*o*/) { return {}; }
+  /// Scalars that a group's weights share. The rule then has `prepare(c, groups, g, t)`.
+  static constexpr std::array<SlotSpec, 0> group_statistics(const auto& /*o*/) { return {}; }
   /// Weights of a lower rank follow the rule named `kFallback`, with the options `fallback(o)`.
   /// `misfit(o, shape)` then says what is wrong with any other shape, if anything.
   static constexpr std::int64_t least_rank(const auto& /*o*/) { return 0; }
@@ -44,10 +50,24 @@ template <class Rule>
 inline constexpr int kMomentCount = Rule::moments({}).size();
 template <class Rule>
 inline constexpr int kStatisticCount = Rule::statistics(typename Rule::Options{}).size();
+template <class Rule>
+inline constexpr int kGroupStatisticCount = Rule::group_statistics(typename Rule::Options{}).size();
 template <class Rule, int k>
 inline constexpr bool kIsSquare = Rule::moments({})[k].square;
 template <class Rule>
 inline constexpr bool kHasSquare = std::ranges::any_of(Rule::moments({}), &SlotSpec::square);
+
+/// The options and the statistics of all groups, for a rule that has `group_statistics`.
+template <class Options>
+struct Groups {
+  const Options* options;
+  double* const* statistics;
+  std::uint32_t count, statistics_each;
+
+  OPTIMCORE_DEVICE_INLINE double& statistic(std::uint32_t g, int k) const {
+    return *statistics[std::size_t{g} * statistics_each + k];
+  }
+};
 
 /// `x + decay * p`; without decay, `x` whatever `p` holds.
 template <class V, class T>

@@ -41,8 +41,8 @@ struct SGD : RuleDefaults {
   }
 
   static constexpr auto moments(const Options& o) {
-    return std::array{SlotSpec{
-        .name = "momentum_buffer", .used_if = o.momentum != 0, .from_first_gradient = true}};
+    return std::array{
+        SlotSpec{.name = "momentum_buffer", .used_if = o.momentum != 0, .from_first_step = true}};
   }
 
   template <class T>

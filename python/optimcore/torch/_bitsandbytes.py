@@ -1,4 +1,4 @@
-"""The arguments and the checkpoints of bitsandbytes' AdamW."""
+"""The arguments and the checkpoints of bitsandbytes' AdamW and AdEMAMix."""
 
 from functools import partial
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .._types import Array
+from ._groups import Group
 from ._state import Deferred, State
 
 #: Its arguments that have no meaning here: each one's default, and what to do instead.
@@ -17,44 +18,67 @@ FIXED_ARGUMENTS: dict[str, tuple[Any, str]] = {
     "block_wise": (True, "int8 state is always in blocks"),
 }
 _NESTED = "__bnb_optimizer_quant_state__"
-_MOMENTS = {"1": "exp_avg", "2": "exp_avg_sq"}
-#: Its groups have these for AdEMAMix's sake.
-_UNUSED = ("alpha", "t_alpha", "t_beta3")
+#: Its AdamW's groups have these too.
+_ONLY_ADEMAMIX = ("alpha", "t_alpha", "t_beta3")
 #: The elements that share a maximum: now, and before its release 0.44.
 _BLOCKS = (256, 2048)
 
 
-def translated(saved: dict[str, Any]) -> dict[str, Any]:
-    """A checkpoint with torch's names. Any that is not from bitsandbytes comes back as it is."""
+def check_fixed(owner: str, name: str, value: Any) -> None:
+    default, advice = FIXED_ARGUMENTS[name]
+    if value != default:
+        raise ValueError(f"{owner}: {name} must be {default}, got {value!r}: {advice}")
+
+
+def translated(owner: str, saved: dict[str, Any], own_groups: list[Group]) -> dict[str, Any]:
+    """A checkpoint with torch's names, for the class `owner`, which may be from any library.
+
+    Another class's groups take our storage, to which their moments are then re-encoded.
+    """
     states = {key: state | state.get(_NESTED, {}) for key, state in saved["state"].items() if state}
     groups = saved["param_groups"]
-    if not any("state1" in state for state in states.values()) and "t_alpha" not in groups[0]:
-        return saved
-    return saved | {
-        "state": {key: _state(key, state) for key, state in states.items()},
-        "param_groups": [
-            {"amsgrad": False} | {k: v for k, v in group.items() if k not in _UNUSED}
+    is_mix = owner == "AdEMAMix"
+    is_theirs = any("state1" in state for state in states.values())
+    if is_theirs:
+        where = f"{owner}.load_state_dict: state"
+        states = {key: _state(f"{where}[{key!r}]", state, is_mix) for key, state in states.items()}
+    if not is_mix and (is_theirs or "t_alpha" in groups[0]):
+        groups = [
+            {"amsgrad": False} | {k: v for k, v in group.items() if k not in _ONLY_ADEMAMIX}
             for group in groups
-        ],
-    }
+        ]
+    storage = ("state_dtype", "weight_update")
+    groups = [
+        theirs if "min_8bit_size" in theirs else theirs | {name: own[name] for name in storage}
+        for own, theirs in zip(own_groups, groups, strict=True)
+    ]
+    return saved | {"state": states, "param_groups": groups}
 
 
-def _state(key: Any, state: State) -> State:
-    found = {"step": state.get("step")}
-    for number, name in _MOMENTS.items():
-        codes, table, maxima = (state.get(part + number) for part in ("state", "qmap", "absmax"))
-        found[name] = codes
-        if codes is None or getattr(codes, "dtype", None) != torch.uint8:
-            continue
-        counts = {(-(-codes.numel() // block),): block for block in reversed(_BLOCKS)}
-        block = counts.get(tuple(getattr(maxima, "shape", ())))
-        if block is None or getattr(table, "shape", None) != (256,):
-            raise ValueError(
-                f"AdamW8bit.load_state_dict: state[{key!r}] needs 256 values in qmap{number}, "
-                f"and in absmax{number} one for every {_BLOCKS[0]} codes"
-            )
-        found[name] = Deferred(codes.shape, partial(_decoded, codes, table, maxima, block))
+def _state(where: str, state: State, is_mix: bool) -> State:
+    found = {"step": state.get("step"), "exp_avg_sq": _moment(where, state, 2)}
+    if not is_mix:
+        return found | {"exp_avg": _moment(where, state, 1)}
+    stacked = [name for name in ("state1", "absmax1") if name in state]
+    if any(getattr(state[name], "shape", ())[:1] != (2,) for name in stacked):
+        raise ValueError(f"{where} must have the fast and the slow average, stacked in state1")
+    for i, moment in enumerate(("exp_avg", "exp_avg_slow")):
+        found[moment] = _moment(where, state | {name: state[name][i] for name in stacked}, 1)
     return found
+
+
+def _moment(where: str, state: State, number: int) -> Array | None:
+    codes, table, maxima = (state.get(f"{part}{number}") for part in ("state", "qmap", "absmax"))
+    if codes is None or getattr(codes, "dtype", None) != torch.uint8:
+        return codes
+    counts = {(-(-codes.numel() // block),): block for block in reversed(_BLOCKS)}
+    block = counts.get(tuple(getattr(maxima, "shape", ())))
+    if block is None or getattr(table, "shape", None) != (256,):
+        raise ValueError(
+            f"{where} needs 256 values in qmap{number}, and in absmax{number} one for every "
+            f"{_BLOCKS[0]} codes"
+        )
+    return Deferred(codes.shape, partial(_decoded, codes, table, maxima, block))
 
 
 def _decoded(codes: Array, table: Array, maxima: Array, block: int, device: Any) -> Array:

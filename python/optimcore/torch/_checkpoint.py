@@ -12,6 +12,7 @@ from .. import _core
 from .._options import DEFAULTS, SHARED
 from .._saved_state import Source, Tolerance, read_count
 from .._types import Array
+from . import _group_state
 from ._shards import is_dtensor, local, wrap
 from ._state import State, StateSpec
 
@@ -21,7 +22,9 @@ if TYPE_CHECKING:
 Groups = list[dict[str, Any]]
 #: The options that torch's own optimizers lack.
 _OWN_OPTIONS = [name for name in DEFAULTS if name != "maximize"]
-#: What those add to a rule's own state.
+#: Each rule's own.
+_HYPERPARAMETERS = [schema.defaults().keys() - DEFAULTS.keys() for schema in _core.schemas.values()]
+#: What optimcore's options add to a rule's own state.
 _STORAGE_KEYS = re.compile(r"master(_remainder)?|ema|scales\d|block_axes")
 
 
@@ -41,10 +44,14 @@ def load(optimizer: "Optimizer", saved: dict[str, Any], convert: bool) -> None:
     saved = optimizer._translated(saved)
     groups = _read_groups(where, optimizer, saved, convert)
     optimizer._check(groups)
+    for group in groups:
+        _group_state.check(where, optimizer._rule, group)
     checked = _read_states(where, optimizer, groups, saved, convert)
     _warn_of_replaced_options(where, optimizer, groups)
 
     optimizer._half_loaded = True
+    for own, group in zip(optimizer.param_groups, groups, strict=True):
+        group.update(_group_state.refilled(optimizer._rule, own, group))
     _adopt_groups(optimizer.param_groups, groups)
     optimizer.defaults.update({name: groups[0][name] for name in SHARED})
     old = {param: optimizer.state.get(param, {}) for param, *_ in checked}
@@ -89,7 +96,7 @@ def _read_states(
     keys = [key for group in saved["param_groups"] for key in group["params"]]
     _check_keys(where, keys, saved["state"])
     schema = _core.schemas[optimizer._rule]
-    hyperparameters = {name for other in _core.schemas.values() for name in other.defaults()}
+    hyperparameters = list(map(_rules_hyperparameters, saved["param_groups"]))
     checked = []
     for member in optimizer._members():
         if not (state := saved["state"].get(keys[member.position])):
@@ -98,10 +105,7 @@ def _read_states(
         theirs = saved["param_groups"][member.group]
         others = spec.others(state)
         # Either of these alone may come from a subclass, or from a rule with the same state.
-        if (
-            foreign := (theirs.keys() & hyperparameters)
-            - optimizer.param_groups[member.group].keys()
-        ):
+        if foreign := hyperparameters[member.group] - optimizer.param_groups[member.group].keys():
             _refuse_unknown_state(spec, others, schema.state_names(theirs), min(foreign))
         tolerance = Tolerance(
             may_lack=lambda slot: slot.optional,
@@ -120,6 +124,13 @@ def _read_states(
         }
         checked.append(_Checked(member.param, spec, sources, copies))
     return checked
+
+
+def _rules_hyperparameters(group: dict[str, Any]) -> set[str]:
+    """Its keys that point to a rule: those that several rules have, or all of one rule's. Any other
+    may be the user's own."""
+    usual = {name for name in group if sum(name in names for names in _HYPERPARAMETERS) > 1}
+    return usual.union(*(names for names in _HYPERPARAMETERS if names <= group.keys()))
 
 
 def _refuse_unknown_state(spec: StateSpec, others: State, names: list[str], foreign: str) -> None:
@@ -163,11 +174,11 @@ def _copy_to(value: Any, param: Array) -> Any:
 
 def _adopt_groups(live: Groups, loaded: Groups) -> None:
     """A tensor `lr` is filled in place, as schedulers and captured graphs hold on to it."""
-    rates = [float(group["lr"]) for group in loaded]
+    rates = [None if group["lr"] is None else float(group["lr"]) for group in loaded]
     filled: dict[int, float] = {}
     for group, values, rate in zip(live, loaded, rates, strict=True):
         lr = group["lr"]
-        if not torch.is_tensor(lr):
+        if rate is None or not torch.is_tensor(lr):
             lr = copy.deepcopy(values["lr"])
         elif filled.setdefault(id(lr), rate) == rate:
             lr.fill_(rate)
@@ -207,6 +218,6 @@ def for_saving(optimizer: "Optimizer") -> dict[Any, State]:
     for member in optimizer._members() if unstarted and optimizer.last_step is not None else ():
         if member.param in unstarted:
             for slot in optimizer._spec(member, optimizer.param_groups).slots:
-                if slot.from_first_gradient:  # Its absence tells torch to start it afresh.
+                if slot.from_first_step:  # Its absence tells torch to start it afresh.
                     saved[member.param].pop(slot.name, None)
     return saved

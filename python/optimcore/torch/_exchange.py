@@ -1,4 +1,4 @@
-"""Moving shards to the rank that orthogonalises their matrix, and the results back."""
+"""What rules need of other ranks' shards: whole matrices for Muon, and sums for Adafactor."""
 
 import functools
 import itertools
@@ -20,7 +20,7 @@ class Transfer(NamedTuple):
 
     param: Array
     owner: int
-    cut_axes: int
+    axis: int
     local: _core.Buffer
     whole: _core.Buffer | None
 
@@ -61,7 +61,7 @@ def exchange(described: Sequence[tuple[Any, ...]], is_gather: bool) -> None:
     parts: dict[Any, tuple[list[list[Array]], list[list[Array]]]] = defaultdict(
         lambda: ([[] for _ in peers.places], [[] for _ in peers.places])
     )
-    for param, owner, cut_axes, local_buffer, whole_buffer in transfers:
+    for param, owner, axis, local_buffer, whole_buffer in transfers:
         local = torch.from_dlpack(local_buffer)
         whole = None if whole_buffer is None else torch.from_dlpack(whole_buffer)
         ours, theirs = parts[local.dtype]
@@ -69,7 +69,7 @@ def exchange(described: Sequence[tuple[Any, ...]], is_gather: bool) -> None:
             if number == owner:
                 ours[peer].append(local)
             if whole is not None:
-                theirs[peer].append(whole[tuple(part_at(param, coordinate)[:cut_axes])])
+                theirs[peer].append(whole[tuple(part_at(param, coordinate)[:axis])])
     for dtype, (ours, theirs) in parts.items():
         sources, targets = (ours, theirs) if is_gather else (theirs, ours)
         sent, sent_sizes, sent_views = _packed(sources, dtype, device)
@@ -77,6 +77,19 @@ def exchange(described: Sequence[tuple[Any, ...]], is_gather: bool) -> None:
         _copy(sent_views, list(itertools.chain(*sources)))
         dist.all_to_all_single(received, sent, received_sizes, sent_sizes, peers.group)
         _copy(list(itertools.chain(*targets)), received_views)
+
+
+def add_up(described: Sequence[tuple[Any, ...]]) -> None:
+    """One all-reduce for each axis of a mesh along which any of these is cut."""
+    sums = defaultdict(list)
+    for param, _, axis, buffer, _ in described:
+        for mesh_axis in sharded_axes(param):
+            if param.placements[mesh_axis].dim == axis:
+                sums[param.device_mesh, mesh_axis].append(torch.from_dlpack(buffer))
+    for (mesh, mesh_axis), parts in sums.items():
+        joined = torch.cat(parts).to(mesh.device_type)
+        dist.all_reduce(joined, group=mesh.get_group(mesh_axis))
+        _copy(parts, list(joined.split([len(part) for part in parts])))
 
 
 def _packed(

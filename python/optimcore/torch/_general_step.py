@@ -9,19 +9,22 @@ import torch
 from .. import _core
 from .._optimizer import StepInfo
 from .._types import Array
-from . import _ranks, _shards, _sparse
-from ._groups import Member, path_of
+from . import _group_state, _ranks, _shards, _sparse
+from ._groups import Group, Member, path_of
 
 if TYPE_CHECKING:
     from ._optimizer import Optimizer
 
 
-class Numbers(NamedTuple):
-    """What a step is told beside its gradients. Each may be None."""
+class Arguments(NamedTuple):
+    """What a step is told beside its gradients. Each but the last may be None."""
 
     grad_scale: Any
     grad_norm: Any
     skip_if: Any
+    #: The ranks that hold the other tensors, for a rule that needs all.
+    shard_group: _ranks.ShardGroup = None
+    part: _core.Part = _core.Part.whole
 
 
 def measures(optimizer: "Optimizer") -> bool:
@@ -29,18 +32,19 @@ def measures(optimizer: "Optimizer") -> bool:
 
 
 def across_ranks(
-    optimizer: "Optimizer", members: Sequence[Member], given: Numbers, group: _ranks.ShardGroup
-) -> Numbers:
+    optimizer: "Optimizer", members: Sequence[Member], given: Arguments, group: _ranks.ShardGroup
+) -> Arguments:
     """With the norm and the skip of all ranks that hold a part of the model."""
     needs_norm = measures(optimizer) and given.grad_norm is None
     params = [member.param for member in members if member.param.grad is not None]
     own = _norm(params, given.grad_scale) if needs_norm and params else 0.0
     table = _ranks.gather([own, 0.0 if given.skip_if is None else given.skip_if], group)
     norm = _core.global_norm(table[:, 0], 2, None) if needs_norm else given.grad_norm
-    return Numbers(given.grad_scale, norm, None if given.skip_if is None else table[:, 1].sum())
+    skip_if = None if given.skip_if is None else table[:, 1].sum()
+    return given._replace(grad_norm=norm, skip_if=skip_if)
 
 
-def fit_and_step(optimizer: "Optimizer", members: Sequence[Member], numbers: Numbers) -> None:
+def fit_and_step(optimizer: "Optimizer", members: Sequence[Member], given: Arguments) -> None:
     stepped = [member for member in members if member.param.grad is not None]
     with optimizer._fitted_state(stepped):
         stand_ins = _stand_ins(optimizer, stepped)
@@ -49,20 +53,37 @@ def fit_and_step(optimizer: "Optimizer", members: Sequence[Member], numbers: Num
             swapped = {i: stand_in.param for i, stand_in in stand_ins.items()}
             members = [m._replace(param=swapped.get(m.position, m.param)) for m in members]
             state = state | {stand_in.param: stand_in.state for stand_in in stand_ins.values()}
-        devices = defaultdict(list)
-        for member in members:
-            if member.param.grad is not None:
-                devices[_shards.local(member.param).device].append(member)
+        devices = _by_device([member for member in members if member.param.grad is not None])
+        if _core.schemas[optimizer._rule].has_group_state:
+            devices = devices or _by_device(members[:1])  # The groups count even an empty step.
+            for device in list(devices)[:1]:
+                _group_state.fit(optimizer._rule, optimizer.param_groups, device)
         if len(devices) > 1:
-            answer = _step_devices(optimizer, state, devices, numbers)
+            answer = _step_devices(optimizer, state, devices, given)
         elif devices:
             (device,) = devices
-            answer = _step_device(optimizer, optimizer._engine, state, device, members, numbers)
+            groups = _groups_on(optimizer, device)
+            answer = _step_device(optimizer._engine, groups, state, device, members, given)
         else:
-            answer = _empty_step(optimizer, numbers)
+            answer = _empty_step(optimizer, given)
         for stand_in in stand_ins.values():
             stand_in.write_back()
         optimizer.last_step = StepInfo(*answer)
+
+
+def switch(optimizer: "Optimizer", members: Sequence[Member], part: _core.Part) -> None:
+    """Changes the mode of a schedule-free optimizer's weights, whose state is fitted."""
+    for device, own in _by_device(members).items():
+        groups = _groups_on(optimizer, device, copy_state=True)
+        given = Arguments(None, None, None, part=part)
+        _step_device(_engine_for(optimizer, device), groups, optimizer.state, device, own, given)
+
+
+def _by_device(members: Sequence[Member]) -> dict[Any, list[Member]]:
+    devices = defaultdict(list)
+    for member in members:
+        devices[_shards.local(member.param).device].append(member)
+    return devices
 
 
 def _stand_ins(optimizer: "Optimizer", members: Sequence[Member]) -> dict[int, _sparse.StandIn]:
@@ -95,44 +116,62 @@ def _to(value: Any, device: Any) -> Any:
     return value.to(device) if torch.is_tensor(value) and value.is_cuda else value
 
 
-def _empty_step(optimizer: "Optimizer", numbers: Numbers) -> tuple[Array | None, Array]:
-    norm = torch.as_tensor(0.0 if numbers.grad_norm is None else numbers.grad_norm)
-    found = torch.as_tensor(0 if numbers.skip_if is None else numbers.skip_if).to(norm.device)
+def _empty_step(optimizer: "Optimizer", given: Arguments) -> tuple[Array | None, Array]:
+    norm = torch.as_tensor(0.0 if given.grad_norm is None else given.grad_norm)
+    found = torch.as_tensor(0 if given.skip_if is None else given.skip_if).to(norm.device)
     skipped = (found != 0) | (~norm.isfinite() & bool(optimizer.skip_nonfinite))
     return norm if measures(optimizer) else None, skipped
 
 
+def _groups_on(optimizer: "Optimizer", device: Any, copy_state: bool = False) -> list[Group]:
+    groups = [group | {"lr": _to(group["lr"], device)} for group in optimizer.param_groups]
+    for group in groups if copy_state else ():
+        group.update(_group_state.copied(optimizer._rule, group, device))
+    return groups
+
+
+def _engine_for(optimizer: "Optimizer", device: Any) -> _core.TorchOptimizer:
+    if device not in optimizer._device_engines:
+        optimizer._device_engines[device] = optimizer._new_engine()
+    return optimizer._device_engines[device]
+
+
 def _step_device(
-    optimizer: "Optimizer",
     engine: _core.TorchOptimizer,
+    groups: list[Group],
     state: dict[Any, Any],
     device: Any,
     members: Sequence[Member],
-    numbers: Numbers,
+    given: Arguments,
 ) -> Any:
-    groups = [group | {"lr": _to(group["lr"], device)} for group in optimizer.param_groups]
-    return engine.step(groups, state, members, True, *(_to(x, device) for x in numbers))
+    return engine.step(groups, state, members, True, *(_to(x, device) for x in given))
 
 
 def _step_devices(
     optimizer: "Optimizer",
     state: dict[Any, Any],
     devices: dict[Any, list[Member]],
-    numbers: Numbers,
+    given: Arguments,
 ) -> Any:
+    if _core.schemas[optimizer._rule].needs_all_tensors:
+        listed = " and ".join(map(str, devices))
+        raise ValueError(f"{optimizer._rule} needs all parameters on one device, got {listed}")
     params = [member.param for members in devices.values() for member in members]
-    if measures(optimizer) and numbers.grad_norm is None:
-        numbers = numbers._replace(grad_norm=_norm(params, numbers.grad_scale))
+    if measures(optimizer) and given.grad_norm is None:
+        given = given._replace(grad_norm=_norm(params, given.grad_scale))
     if reduction := _shards.reduction_of(params):
-        numbers = numbers._replace(skip_if=reduction.any(numbers.skip_if))
+        given = given._replace(skip_if=reduction.any(given.skip_if))
 
-    def run(device: Any, numbers: Numbers) -> Any:
-        if device not in optimizer._device_engines:
-            optimizer._device_engines[device] = optimizer._new_engine()
-        engine = optimizer._device_engines[device]
-        return _step_device(optimizer, engine, state, device, devices[device], numbers)
+    first = next(iter(devices))  # It has the groups' state.
+    groups = {
+        device: _groups_on(optimizer, device, copy_state=device != first) for device in devices
+    }
+
+    def run(device: Any, given: Arguments) -> Any:
+        engine = _engine_for(optimizer, device)
+        return _step_device(engine, groups[device], state, device, devices[device], given)
 
     for device in list(devices)[1:]:
-        run(device, numbers._replace(skip_if=1.0))  # This checks all, and changes nothing.
-    answers = [run(device, numbers) for device in devices]
+        run(device, given._replace(skip_if=1.0))  # This checks all, and changes nothing.
+    answers = [run(device, given) for device in devices]
     return answers[0]

@@ -17,8 +17,8 @@ from .._optimizer import StepInfo
 from .._options import DEFAULTS, SHARED, Options, gather, spell_out, warn_of_zero_limit
 from .._slots import as_slots
 from .._types import Array, Number
-from . import _checkpoint, _general_step, _ranks, _scaler, _shards, _sparse
-from ._general_step import Numbers
+from . import _checkpoint, _general_step, _group_state, _ranks, _scaler, _shards, _sparse
+from ._general_step import Arguments
 from ._groups import Member, members_of, path_of, tidy
 from ._state import State, StateSpec
 
@@ -158,6 +158,7 @@ class Optimizer(torch.optim.Optimizer):
             # With the first, which is enough to compare what all groups share.
             self._check([*self.param_groups[:1], group])
             self._check_params(group)
+            _group_state.start(self._rule, group)
             self.param_groups.append(group)
             self._param_ids.update(map(id, group["params"]))
             self._chosen.update(given)
@@ -214,36 +215,37 @@ class Optimizer(torch.optim.Optimizer):
             self._require_whole_state()
             if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
                 own["_captured"] = True
+            given = Arguments(scale, norm, found)
             if self._shard_group or self._fsdp_groups is None or self._fsdp_groups:
-                scale, norm, found = self._across_ranks(members, Numbers(scale, norm, found))
+                given = self._across_ranks(members, given)
             try:
-                answer = self._engine.step(
-                    self.param_groups, self.state, members, False, scale, norm, found
-                )
+                answer = self._engine.step(self.param_groups, self.state, members, False, *given)
             except TypeError:
                 grads = (member.param.grad for member in members or self._members())
                 if not any(grad is not None and _sparse.is_sparse(grad) for grad in grads):
                     raise
                 answer = None
             if answer is None:
-                numbers = Numbers(scale, norm, found)
-                _general_step.fit_and_step(self, members or self._members(), numbers)
+                _general_step.fit_and_step(self, members or self._members(), given)
             else:
                 own["last_step"] = StepInfo(*answer)
 
-    def _across_ranks(self, members: Sequence[Member] | None, given: Numbers) -> Numbers:
+    def _across_ranks(self, members: Sequence[Member] | None, given: Arguments) -> Arguments:
         """Adds the part of any ranks that hold other parameters, or other flat shards of these."""
         if self._fsdp_groups is None:
             self._fsdp_groups = _ranks.fsdp_groups([member.param for member in self._members()])
-        if self._fsdp_groups and _core.schemas[self._rule].needs_whole_tensors:
+        schema = _core.schemas[self._rule]
+        if self._fsdp_groups and schema.needs_whole_tensors:
             raise ValueError(
                 f"{self._rule} needs whole tensors, but FSDP has cut these into flat shards: use "
                 "FSDP2's fully_shard"
             )
         needs_norm = _general_step.measures(self) and given.grad_norm is None
         group = self._shard_group
-        if group is None and needs_norm:
+        if group is None and (needs_norm or schema.needs_all_tensors):
             group = _ranks.only_group(self._rule, self._fsdp_groups)
+        if schema.needs_all_tensors:
+            given = given._replace(shard_group=group)
         if group is None or (not needs_norm and given.skip_if is None):
             return given
         return _general_step.across_ranks(self, members or self._members(), given, group)
@@ -324,9 +326,12 @@ class Optimizer(torch.optim.Optimizer):
             live = self.state
             self.state = defaultdict(dict, _checkpoint.for_saving(self))
             try:
-                return dict(super().state_dict())
+                saved = dict(super().state_dict())
             finally:
                 self.state = live
+            for group in saved.get("param_groups", ()):
+                group.update(_group_state.as_numbers(self._rule, group))
+            return saved
 
     def load_state_dict(self, state_dict: dict[str, Any], convert: bool = False) -> None:
         """Copy in our state or a torch optimizer's. If any of it does not fit, nothing changes.

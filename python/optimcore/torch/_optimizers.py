@@ -10,6 +10,7 @@ __all__ = [
     "LAMB",
     "LARS",
     "SGD",
+    "AdEMAMix",
     "Adagrad",
     "Adam",
     "AdamW",
@@ -95,20 +96,48 @@ class AdamW8bit(AdamW):
         **options: Unpack[TorchOptions],
     ) -> None:
         arguments = dict(locals())
-        for name, (default, advice) in _bitsandbytes.FIXED_ARGUMENTS.items():
-            if (value := arguments.pop(name)) != default:
-                raise ValueError(f"AdamW8bit: {name} must be {default}, got {value!r}: {advice}")
+        for name in _bitsandbytes.FIXED_ARGUMENTS:
+            _bitsandbytes.check_fixed("AdamW8bit", name, arguments.pop(name))
         self._start(arguments)
 
     def _translated(self, saved: dict[str, Any]) -> dict[str, Any]:
-        saved = _bitsandbytes.translated(saved)
-        # Another class's groups take our storage, to which their moments are then re-encoded.
-        storage = ("state_dtype", "weight_update")
-        groups = [
-            theirs if "min_8bit_size" in theirs else theirs | {name: own[name] for name in storage}
-            for own, theirs in zip(self.param_groups, saved["param_groups"], strict=True)
-        ]
-        return saved | {"param_groups": groups}
+        return _bitsandbytes.translated("AdamW8bit", saved, self.param_groups)
+
+
+class AdEMAMix(Optimizer):
+    """`bitsandbytes.optim.AdEMAMix`, with the options of `optimcore.AdEMAMix`.
+
+    `optim_bits=8` means `state_dtype="int8"`. Tensors with fewer than `min_8bit_size` elements keep
+    float32 moments, and `is_paged` must be False. It loads all of bitsandbytes' checkpoints.
+    """
+
+    _rule = "AdEMAMix"
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Number = 1e-3,
+        betas: tuple[Number, Number, Number] = (0.9, 0.999, 0.9999),
+        alpha: Number = 5.0,
+        t_alpha: int | None = None,
+        t_beta3: int | None = None,
+        eps: Number = 1e-8,
+        weight_decay: Number = 0.01,
+        optim_bits: Literal[8, 32] = 32,
+        min_8bit_size: int = 4096,
+        is_paged: bool = False,
+        **options: Unpack[TorchOptions],
+    ) -> None:
+        arguments = dict(locals())
+        _bitsandbytes.check_fixed(self._rule, "is_paged", arguments.pop("is_paged"))
+        if arguments.pop("optim_bits") not in (8, 32):
+            raise ValueError(f"AdEMAMix: optim_bits must be 8 or 32, got {optim_bits!r}")
+        if optim_bits == 8 and options.setdefault("state_dtype", "int8") != "int8":
+            raise ValueError("AdEMAMix: optim_bits=8 means state_dtype='int8', so pass only one")
+        self._start(arguments)
+
+    def _translated(self, saved: dict[str, Any]) -> dict[str, Any]:
+        return _bitsandbytes.translated(self._rule, saved, self.param_groups)
 
 
 class NAdam(Optimizer):

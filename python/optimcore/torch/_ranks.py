@@ -3,13 +3,14 @@
 import gc
 import inspect
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .. import _core
 from .._types import Array
 
 #: A process group, or "world".
@@ -84,3 +85,17 @@ def gather(numbers: Sequence[Any], group: ShardGroup) -> Array:
         cell.copy_(number) if torch.is_tensor(number) else cell.fill_(number)
     dist.all_reduce(table, group=group)
     return table
+
+
+def summing_over(group: ShardGroup, first: Callable[..., None] | None) -> Callable[..., None]:
+    """A reduce hook for a rule that only adds up its rows. After `first`, it leaves the totals of
+    all ranks' tensors in the first row."""
+
+    def reduce(buffer: _core.Buffer, by_maximum: bool) -> None:
+        if first is not None:
+            first(buffer, by_maximum)
+        rows = torch.from_dlpack(buffer)
+        totals = gather(rows.sum(0), group).sum(0)
+        rows.zero_()[0] = totals
+
+    return reduce

@@ -1,0 +1,179 @@
+#include "optim/adafactor/statistics.h"
+
+#include <bit>
+
+namespace optimcore::detail {
+namespace {
+
+/// Tiles are tall enough that their partial sums are a few percent of the gradient's size.
+constexpr int kCpuTileRows = 128;
+/// CUDA: the rows that each team takes. Small tensors need more tiles to fill the GPU.
+constexpr int kTeamRows = 16, kTeamRowsIfLarge = 32;
+constexpr std::int64_t kLargeTensor = 1 << 23;
+
+Stack stack_of(const Dims& shape, const Dims& whole_shape) {
+  const std::size_t rank = shape.size();
+  const std::int64_t size = layout_of(DType::int8, shape).size();
+  Stack s{};
+  s.is_factored = rank >= 2;
+  s.matrices = 1;
+  for (std::size_t axis = 0; axis + 2 < rank; ++axis) s.matrices *= shape[axis];
+  s.rows = s.is_factored ? shape[rank - 2] : 1;
+  s.columns = s.is_factored ? shape[rank - 1] : size;
+  s.whole_rows = s.is_factored ? static_cast<double>(whole_shape[rank - 2]) : 1;
+  s.whole_columns = s.is_factored ? static_cast<double>(whole_shape[rank - 1]) : 0;
+  s.whole_size = static_cast<double>(layout_of(DType::int8, whole_shape).size());
+  s.by_rows = reciprocal_of(s.rows);
+  s.by_columns = reciprocal_of(s.columns);
+  return s;
+}
+
+void choose_tiles(Stack& s, const TensorEntry<kPair>& grad, Device device) {
+  s.tile_rows = kCpuTileRows;
+  s.tile_columns = kLanewiseTotals;
+  if (device.is_cuda()) {
+    // The width of the accesses that `with_access` will choose.
+    const bool has_vectors = grad.dense && s.columns % cuda::kVector == 0;
+    const int each = kTileVectors * (has_vectors ? 16 / size_of(compute_dtype(grad.dtype[0])) : 1);
+    const auto wanted = static_cast<unsigned>(at_most(ceil_div(s.columns, each), 32));
+    const int team = static_cast<int>(std::bit_ceil(wanted));
+    s.team_shift = std::countr_zero(std::bit_ceil(wanted));
+    s.tile_rows =
+        cuda::kThreads / team * (grad.count < kLargeTensor ? kTeamRows : kTeamRowsIfLarge);
+    s.tile_columns = team * each;
+  }
+  s.tiles_down = std::max<std::int64_t>(ceil_div(s.rows, s.tile_rows), 1);
+  s.tiles_across = std::max<std::int64_t>(ceil_div(s.columns, s.tile_columns), 1);
+}
+
+Transfer sum_of(std::uint32_t position, std::size_t axis, double* values, std::int64_t count,
+                Device device) {
+  return {position, 0, axis, view(values, DType::float64, {count}, device), {}};
+}
+
+}  // namespace
+
+void FactoredStatistics::clear(std::size_t expected) {
+  gradients_.clear(expected);
+  stacks_.clear();
+  row_variances_ = UnitList();
+  cuts_.clear();
+  partial_count_ = row_factor_count_ = 0;
+}
+
+void FactoredStatistics::add_idle() {
+  gradients_.add_empty();
+  stacks_.emplace_back();
+}
+
+void FactoredStatistics::add(const ParameterTensors& param, std::uint32_t index_strides_at) {
+  const Dims& shape = param.weight.shape;
+  const auto entry = static_cast<std::uint32_t>(stacks_.size());
+  gradients_.add({&param.grad}, AxisOrder(layout_of(param.grad.dtype, shape)));
+  Stack& s = stacks_.emplace_back(
+      stack_of(shape, param.shard != nullptr ? param.shard->whole_shape : shape));
+  s.is_double = param.weight.dtype == DType::float64;
+  s.index_strides_at = index_strides_at;
+  std::array<const Tensor*, kStatisticCount<AdafactorFormula>> statistics{};
+  for (std::size_t k = 0; k < param.slots.size(); ++k) {
+    if (param.slots[k].role == Role::statistic) statistics[param.slots[k].number] = &param.state[k];
+  }
+  const auto [rows, columns, variance, weight_rms] = statistics;
+  s.column_variances = (s.is_factored ? columns : variance)->data;
+  if (weight_rms != nullptr) s.weight_rms = static_cast<double*>(weight_rms->data);
+  if (!s.is_factored) return;
+
+  s.row_variances = rows->data;
+  s.first_row_factor = row_factor_count_;
+  row_factor_count_ += ceil_div(s.row_units(), s.is_double ? 1 : 2);
+  const std::size_t row_axis = shape.size() - 2;
+  const std::uint64_t cut = param.shard != nullptr ? param.shard->group.cut_axes >> row_axis : 0;
+  s.is_cut = cut != 0;
+  if (s.is_cut) cuts_.push_back({entry, param.position, row_axis, (cut & 1) != 0, (cut & 2) != 0});
+  if (!s.is_cut && std::max(s.rows, s.columns) <= kTinySide) return;
+
+  choose_tiles(s, gradients_.entries.back(), param.weight.device);
+  s.first_partial = partial_count_;
+  partial_count_ = s.column_partials(s.tiles_down);
+  s.first_row_total = row_variances_.units;
+  row_variances_.add({rows}, AxisOrder(*rows), {s.matrices, s.rows}, false);
+}
+
+void FactoredStatistics::move_gradient(std::size_t entry, void* data) {
+  gradients_.entries[entry].data[0] = static_cast<char*>(data);
+}
+
+template <class Loop>
+void FactoredStatistics::plan_loop(Executor& executor, Pass<kPair>& pass) const {
+  executor.plan_index_loop(pass, gradients_,
+                           [&](std::size_t i) { return Loop::count(stacks_[i]); });
+}
+
+void FactoredStatistics::plan(Executor& executor, const StepInputs& inputs) {
+  exchange_ = &inputs.exchange;
+  executor.plan(tiles_.tiles, gradients_, [&](std::size_t i) {
+    const Stack& s = stacks_[i];
+    return s.is_empty() ? 0 : s.matrices * s.tiles_down * s.tiles_across;
+  });
+  executor.stage(tiles_.stacks, stacks_);
+  if (!cuts_.empty()) plan_loop<AddPartials>(executor, add_partials_);
+  plan_loop<MoveStatistics>(executor, move_statistics_);
+  executor.plan_units(add_row_variances_, row_variances_, AddRowVariances::kSums);
+  plan_loop<FindStackRowFactors>(executor, find_row_factors_);
+  executor.reserve(tiles_.partials, partial_count_);
+  executor.reserve(row_totals_, row_variances_.units);
+  executor.reserve(row_factors_, row_factor_count_);
+}
+
+void FactoredStatistics::run(const Executor& executor,
+                             const TensorCoefficients<AdafactorFormula>* coefficients) const {
+  const Pass<kPair>& tiles = tiles_.tiles;
+  if (tiles.chunk_count > 0 &&
+      !executor.on_cuda([&](auto stream) { cuda::sum_tiles(tiles_, stream); })) {
+    const auto sum = cpu::for_current_isa([](auto isa) { return &cpu::sum_tiles<isa()>; });
+    cpu::parallel_for(tiles.chunk_count, {executor.threads(), tiles.elements},
+                      [&](auto begin, auto end) {
+                        const cpu::FloatMode mode(false);
+                        sum(tiles_, begin, end);
+                      });
+  }
+  const UnitLoop units{tiles_, coefficients};
+  if (!cuts_.empty()) {
+    executor.index_loop(AddPartials{units}, add_partials_);
+    add_up_partials(executor);
+  }
+  executor.index_loop(MoveStatistics{units}, move_statistics_);
+  executor.reduce_units(AddRowVariances{{}, add_row_variances_.matrices, row_totals_},
+                        add_row_variances_);
+  add_up_row_totals(executor);
+  executor.index_loop(FindStackRowFactors{units, row_totals_, row_factors_}, find_row_factors_);
+}
+
+void FactoredStatistics::add_up_partials(const Executor& executor) const {
+  std::vector<Transfer> sums;
+  for (const Cut& cut : cuts_) {
+    const Stack& s = stacks_[cut.entry];
+    if (cut.rows_are_cut) {
+      sums.push_back(sum_of(cut.position, cut.row_axis, tiles_.partials + s.column_partials(0),
+                            s.column_units(), executor.device()));
+    }
+    if (cut.columns_are_cut) {
+      sums.push_back(sum_of(cut.position, cut.row_axis + 1, tiles_.partials + s.row_partials(0),
+                            s.row_units(), executor.device()));
+    }
+  }
+  (*exchange_)(Collective::sum, sums);
+}
+
+void FactoredStatistics::add_up_row_totals(const Executor& executor) const {
+  std::vector<Transfer> sums;
+  for (const Cut& cut : cuts_) {
+    if (!cut.rows_are_cut) continue;
+    const Stack& s = stacks_[cut.entry];
+    sums.push_back(sum_of(cut.position, cut.row_axis, row_totals_ + s.first_row_total, s.matrices,
+                          executor.device()));
+  }
+  if (!sums.empty()) (*exchange_)(Collective::sum, sums);
+}
+
+}  // namespace optimcore::detail

@@ -1,0 +1,118 @@
+// Prodigy's stages: those of an element-wise rule, with its estimate before the last pass.
+#include "optim/prodigy/kernels.h"
+#include "optim/rule_schema.h"
+#include "optim/rules/list.h"
+
+namespace optimcore::detail {
+namespace {
+
+/// Every `step`-th element of a row-major tensor.
+Tensor flat_slice(const Tensor& tensor, std::int64_t step) {
+  Tensor slice = tensor;
+  slice.shape = {ceil_div(tensor.size(), step)};
+  slice.strides = {step * size_of(tensor.dtype)};
+  return slice;
+}
+
+/// The first option in which two groups differ, of those that the estimate depends on.
+const char* first_difference(const ProdigyOptions& a, const ProdigyOptions& b) {
+  if (a.betas != b.betas) return "betas";
+  if (a.beta3 != b.beta3) return "beta3";
+  if (a.decouple != b.decouple) return "decouple";
+  if (a.use_bias_correction != b.use_bias_correction) return "use_bias_correction";
+  if (a.d0 != b.d0) return "d0";
+  if (a.d_coef != b.d_coef) return "d_coef";
+  return a.growth_rate != b.growth_rate ? "growth_rate" : nullptr;
+}
+
+void check_groups_agree(const Checker& check, std::span<const ProdigyOptions> groups) {
+  double lr = 0;  // The first that is above zero, of those on the host.
+  for (std::size_t g = 0; g < groups.size(); ++g) {
+    if (const char* option = first_difference(groups[0], groups[g]))
+      check.fail({"groups", g, option},
+                 "must be that of the first group, as all share one estimate");
+    const double own = groups[g].lr.data == nullptr ? groups[g].lr.value : 0;
+    if (own > 0 && lr > 0 && own != lr)
+      check.fail({"groups", g, "lr"}, "must be 0 or that of the other groups, got " + to_text(own));
+    lr = std::max(lr, own);
+  }
+}
+
+template <class Rule>
+class ProdigyStages final : public ElementwiseStages<Rule> {
+ public:
+  void clear(std::size_t expected) override {
+    Base::clear(expected);
+    samples_.clear(expected);
+  }
+
+  void add_idle() override {
+    Base::add_idle();
+    samples_.add_empty();
+  }
+
+  bool add(const ParameterTensors& param) override {
+    Samples::Operands operands = {&param.weight, &param.grad};
+    std::int64_t step = 1;
+    for (std::size_t k = 0; k < param.slots.size(); ++k) {
+      const StateSlot& slot = param.slots[k];
+      if (slot.role == Role::master) operands[kMaster] = &param.state[k];
+      if (slot.role != Role::statistic) continue;
+      operands[MeasureProgress::kS + slot.number] = &param.state[k];
+      step = slot.spec.shape_argument;
+    }
+    std::array<Tensor, kMaster + 1> slices;
+    for (int k = 0; step > 1 && k <= kMaster; ++k) {
+      if (operands[k] == nullptr) continue;
+      check_sliceable(param, *operands[k]);
+      operands[k] = &(slices[k] = flat_slice(*operands[k], step));
+    }
+    samples_.add(operands);
+    return Base::add(param);
+  }
+
+  void move_gradient(std::size_t entry, void* data) override {
+    Base::move_gradient(entry, data);
+    if (this->is_active(entry)) samples_.entries[entry].data[kGrad] = static_cast<char*>(data);
+  }
+
+  void plan(Executor& executor, const StepInputs& inputs) override {
+    executor.plan_reduce<MeasureProgress>(measure_, sums_, samples_);
+    Base::plan(executor, inputs);
+    check_groups_agree(inputs.check, this->groups_);
+    executor.reserve(is_void_, 1);
+  }
+
+  void run(Executor& executor, const double* squares, Part /*part*/) override {
+    const PrepareStep<Rule>& step = this->prepare_;
+    const std::size_t entries = samples_.entries.size();
+    this->compute_coefficients(executor, squares);
+    executor.reduce(this->template kernel<MeasureProgress>(), measure_, sums_);
+    executor.decide(UpdateEstimate{{}, step.groups, is_void_}, sums_.per_entry, entries);
+    executor.decide(UseEstimate{{}, step, is_void_}, nullptr, entries);
+    this->apply(executor);
+  }
+
+ private:
+  using Base = ElementwiseStages<Rule>;
+  using Samples = TensorList<MeasureProgress::kOperands>;
+
+  static void check_sliceable(const ParameterTensors& param, const Tensor& tensor) {
+    const Name name{"params", param.position};
+    if (param.shard != nullptr && param.shard->group.cut_axes != 0)
+      param.check.fail(name, "is a shard, so slice_p must be 1");
+    if (tensor.size() > 0 && !is_row_major(tensor))
+      param.check.fail(name, "and its gradient must be contiguous and row-major, or slice_p be 1");
+  }
+
+  Samples samples_;
+  Pass<MeasureProgress::kOperands> measure_{};
+  Sums sums_{};
+  bool* is_void_ = nullptr;
+};
+
+}  // namespace
+
+OPTIMCORE_DEFINE_SCHEMA(Prodigy, ProdigyStages)
+
+}  // namespace optimcore::detail

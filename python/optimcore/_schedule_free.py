@@ -1,0 +1,99 @@
+"""Schedule-free AdamW, for arrays of any library."""
+
+from collections.abc import Mapping
+from typing import Any, Unpack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _checkpoint, _core
+from ._interrupts import deferred_interrupts
+from ._optimizer import Optimizer, StepInfo
+from ._options import Options
+from ._types import Array, Number, Tree
+
+REFUSAL = "AdamWScheduleFree: cannot step after eval(). Call train() first"
+
+
+class AdamWScheduleFree(Optimizer):
+    """AdamW that averages its iterates and needs no schedule, as schedulefree computes it.
+
+        z -= lr * (g / (sqrt(v_hat) + eps) + weight_decay * y)
+        x = the average of all z so far, weighted by t**r * max(lr so far)**weight_lr_power
+        y = beta1 * x + (1 - beta1) * z
+
+    The parameters hold `y` at first and after `train()`. Call `eval()`, which has them hold `x`,
+    before you evaluate the model or save it for use.
+
+    Args:
+        warmup_steps: The learning rate rises linearly over this many steps.
+
+    The other arguments are those of `Adam`, but for `ema_decay`.
+
+    Example:
+        >>> p = np.zeros(1)
+        >>> opt = oc.AdamWScheduleFree(p, lr=1)
+        >>> for _ in range(3):
+        ...     _ = opt.step(np.ones(1))
+        >>> opt.eval()
+        >>> p.round(4)  # The mean of -1, -2 and -3.
+        array([-2.])
+    """
+
+    __slots__ = ("_train_mode",)
+    _rule = "AdamWScheduleFree"
+
+    def __init__(
+        self,
+        params: Tree,
+        lr: Number = 2.5e-3,
+        betas: tuple[Number, Number] = (0.9, 0.999),
+        eps: Number = 1e-8,
+        weight_decay: Number = 0.0,
+        warmup_steps: int = 0,
+        r: Number = 0.0,
+        weight_lr_power: Number = 2.0,
+        **options: Unpack[Options],
+    ) -> None:
+        self._train_mode = True
+        self._start(locals())
+
+    def train(self) -> None:
+        """Have the parameters hold the point at which gradients are to be taken."""
+        self._switch(True)
+
+    def eval(self) -> None:
+        """Have the parameters hold the average, which is the trained model."""
+        self._switch(False)
+
+    def _switch(self, train_mode: bool) -> None:
+        with self._lock, deferred_interrupts():
+            if train_mode == self._train_mode:
+                return
+            part = _core.Part.to_train if train_mode else _core.Part.to_eval
+            self._engine.step(
+                self._tree.unwrapped(), self._defaults, self._overrides, {}, None, None, part
+            )
+            self._train_mode = train_mode
+
+    def step(
+        self, grads: Tree, *, grad_scale: Number | None = None, grad_norm: Number | None = None
+    ) -> StepInfo:
+        with self._lock:
+            if not self._train_mode:
+                raise RuntimeError(REFUSAL)
+            return super().step(grads, grad_scale=grad_scale, grad_norm=grad_norm)
+
+    def reset(self) -> None:
+        with self._lock, deferred_interrupts():
+            super().reset()
+            self._train_mode = True
+
+    def state_dict(self) -> dict[str, NDArray[Any]]:
+        with self._lock:
+            return super().state_dict() | {"train_mode": np.array(self._train_mode, np.int64)}
+
+    def _load(self, state: Mapping[str, Array], convert: bool = False) -> None:
+        with deferred_interrupts():
+            flags = _checkpoint.load(self._engine, self._rule, state, convert, ["train_mode"])
+            self._train_mode = flags["train_mode"]

@@ -1,0 +1,101 @@
+"""Adafactor as torch and as transformers have it."""
+
+import math
+from typing import Any, Unpack
+
+import torch
+
+from .._types import Number
+from ._groups import Group, path_of
+from ._optimizer import Optimizer, TorchOptions
+from ._state import State
+
+
+class _ForRealWeights(Optimizer):
+    def _check_params(self, group: Group) -> None:
+        for position, param in enumerate(group["params"], len(self._param_ids)):
+            if param.is_complex():
+                path = path_of([*self.param_groups, group], position)
+                raise ValueError(f"{self._rule}: params{path} is complex, which it cannot factor")
+
+
+class Adafactor(_ForRealWeights):
+    """`torch.optim.Adafactor`, with the options of `optimcore.Adafactor`."""
+
+    _rule = "Adafactor"
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Number = 1e-2,
+        beta2_decay: Number = -0.8,
+        eps: tuple[Number | None, Number] = (None, 1e-3),
+        d: Number = 1.0,
+        weight_decay: Number = 0.0,
+        **options: Unpack[TorchOptions],
+    ) -> None:
+        self._start(locals())
+
+
+class TransformersAdafactor(_ForRealWeights):
+    """`transformers.Adafactor`, with the keywords of `optimcore.torch`'s optimizers.
+
+    With `v` as in `optimcore.Adafactor`, but from `g**2 + eps[0]` and with no lower bounds:
+
+        u = g / sqrt(v)
+        size = lr, or with relative_step min(1e-6 * t if warmup_init else 1e-2, 1 / sqrt(t))
+        size *= max(rms(p), eps[1])    # with scale_parameter
+        m = beta1 * m + (1 - beta1) * size * u / max(1, rms(u) / clip_threshold)
+        p = p * (1 - size * weight_decay) - m
+
+    Without `beta1` it keeps no `m`. It loads transformers' checkpoints.
+    """
+
+    _rule = "transformers.Adafactor"
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Number | None = None,
+        eps: tuple[Number, Number] = (1e-30, 1e-3),
+        clip_threshold: Number = 1.0,
+        decay_rate: Number = -0.8,
+        beta1: Number | None = None,
+        weight_decay: Number = 0.0,
+        scale_parameter: bool = True,
+        relative_step: bool = True,
+        warmup_init: bool = False,
+        **options: Unpack[TorchOptions],
+    ) -> None:
+        if lr is not None and relative_step:
+            raise ValueError(
+                f"{self._rule}: relative_step=True does not use lr, so it must be None"
+            )
+        self._start(locals())
+
+    @staticmethod
+    def _get_lr(group: Group, state: State) -> float:
+        """The last step's `size`, which transformers' `AdafactorSchedule` asks for."""
+        size, t = group["lr"], max(int(state["step"]), 1)
+        if group["relative_step"]:
+            size = min(1e-6 * t if group["warmup_init"] else 1e-2, 1 / math.sqrt(t))
+        scale = max(group["eps"][1], float(state["RMS"])) if group["scale_parameter"] else 1
+        return float(size * scale)
+
+    def _translated(self, saved: dict[str, Any]) -> dict[str, Any]:
+        return saved | {"state": {key: _as_ours(state) for key, state in saved["state"].items()}}
+
+
+def _as_ours(state: State) -> State:
+    state = dict(state)
+    for theirs, ours, axis in (
+        ("exp_avg_sq_row", "row_var", -1),
+        ("exp_avg_sq_col", "col_var", -2),
+    ):
+        if torch.is_tensor(state.get(theirs)) and state[theirs].ndim > 0:
+            state[ours] = state.pop(theirs).unsqueeze(axis)
+    if "exp_avg_sq" in state:
+        state["variance"] = state.pop("exp_avg_sq")
+    if not torch.is_tensor(state.get("RMS")):
+        state.pop("RMS", None)
+    return state

@@ -1,0 +1,77 @@
+"""Schedule-free AdamW as a torch optimizer."""
+
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+import torch
+
+from .. import _core
+from .._schedule_free import REFUSAL
+from .._types import Number
+from . import _general_step
+from ._groups import Member
+from ._optimizer import Optimizer, TorchOptions
+
+
+class AdamWScheduleFree(Optimizer):
+    """`schedulefree.AdamWScheduleFree`, with the options of `optimcore.AdamWScheduleFree`.
+
+    It loads its checkpoints. Each group's `k`, `weight_sum`, `lr_max` and `scheduled_lr` are 0-d
+    tensors on the parameters' device.
+    """
+
+    _rule = "AdamWScheduleFree"
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Number = 2.5e-3,
+        betas: tuple[Number, Number] = (0.9, 0.999),
+        eps: Number = 1e-8,
+        weight_decay: Number = 0.0,
+        warmup_steps: int = 0,
+        r: Number = 0.0,
+        weight_lr_power: Number = 2.0,
+        **options: Unpack[TorchOptions],
+    ) -> None:
+        self._start(locals())
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        with self._lock:
+            train_mode = all(group["train_mode"] for group in self.param_groups[:1])
+            super().add_param_group(param_group)
+            self.param_groups[-1]["train_mode"] = train_mode
+
+    def train(self) -> None:
+        """Have the parameters hold the point at which gradients are to be taken."""
+        self._switch(True)
+
+    def eval(self) -> None:
+        """Have the parameters hold the average, which is the trained model."""
+        self._switch(False)
+
+    @torch.compiler.disable
+    def _switch(self, train_mode: bool) -> None:
+        with self._lock:
+            groups = self.param_groups
+            if all(group["train_mode"] == train_mode for group in groups):
+                return
+            self._require_whole_state()
+            members = [
+                member
+                for member in self._members()
+                if groups[member.group]["train_mode"] != train_mode and self.state.get(member.param)
+            ]
+            # Validation loops run in inference mode, whose tensors a later step could not change.
+            with torch.inference_mode(False), self._fitted_state(members):
+                part = _core.Part.to_train if train_mode else _core.Part.to_eval
+                _general_step.switch(self, members, part)
+                for group in groups:
+                    group["train_mode"] = train_mode
+
+    @torch.compiler.disable
+    def _step(self, members: Sequence[Member] | None = None, norm: Number | None = None) -> None:
+        with self._lock:
+            if not all(group["train_mode"] for group in self.param_groups):
+                raise RuntimeError(REFUSAL)
+            super()._step(members, norm)

@@ -1,0 +1,100 @@
+"""Adafactor's tiles, layouts and scratch. test_rules.py covers its options."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import optimcore as oc
+from layouts import guarded_view
+from libraries import DTYPES, F32, F64, NUMPY, assert_close, assert_same_bits, random_arrays
+from reference import Twin
+
+pytestmark = pytest.mark.every_isa
+OPTIONS = {"lr": 0.1, "eps": (1e-12, 1e-3)}
+#: Several tiles each way, thin ones, tiny ones, and columns that vectors do not divide.
+SHAPES = [(300, 2500), (2, 131, 261), (5000, 8), (8, 4100), (3, 17, 2), (7, 5, 3, 3), (6, 5, 1, 1)]
+SHAPES += [(1, 40), (40, 1), (9001,), (0, 40), (40, 0), (0, 20, 20)]
+
+
+def uneven(seed, shapes, dtype):
+    """Gradients whose rows and columns all differ in size."""
+    grads = random_arrays(seed, shapes, F64)
+    for grad in grads:
+        for axis in range(grad.ndim):
+            np.moveaxis(grad, axis, -1)[...] *= 1.5 + np.sin(np.arange(grad.shape[axis]) + axis)
+    return [grad.astype(dtype) for grad in grads]
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_kind_of_tile(backend, dtype, order):
+    params = [np.array(p, order=order) for p in random_arrays(0, SHAPES, dtype)]
+    twin = Twin(backend, "Adafactor", OPTIONS, params)
+    for step in (1, 2):
+        twin.step(uneven(step, SHAPES, dtype))
+    twin.check()
+
+
+def test_a_large_tensor_has_taller_tiles(backend):
+    twin = Twin(backend, "Adafactor", OPTIONS, random_arrays(0, [(17_001, 500)]))
+    twin.step(uneven(1, [(17_001, 500)], F32))
+    twin.check()
+
+
+@given(
+    data=st.data(),
+    shape=st.lists(st.sampled_from([1, 2, 3, 8, 17, 20]), max_size=4).map(tuple),
+    dtype=st.sampled_from(DTYPES),
+)
+def test_any_rank_in_any_layout(backend, data, shape, dtype):
+    p, g = (guarded_view(data, backend, shape, dtype, seed) for seed in (0, 1))
+    twin = Twin(backend, "Adafactor", OPTIONS, [p.values.copy()])
+    twin.params = [p.view]
+    twin.opt = oc.Adafactor(twin.params, **OPTIONS)
+    twin.step([g.values], given=[g.view])
+    twin.step([np.asarray(g.values**2)])
+    twin.check()
+    p.check_surroundings()
+
+
+@pytest.mark.parametrize("scale", [0, 1e-9, 1e-6, 1e15])
+def test_zero_rows_and_extreme_gradients(backend, scale):
+    twin = Twin(backend, "Adafactor", {"lr": 0.1}, random_arrays(0, [(20, 30), (4, 4), (9,)]))
+    grads = random_arrays(1, [(20, 30), (4, 4), (9,)], scale=scale)
+    for grad in grads:
+        grad[1] = grad[..., 2] = 0
+    twin.step(grads)
+    twin.check()
+
+
+def test_the_default_eps_is_that_of_the_arithmetic(backend):
+    for dtype in DTYPES:
+        p = backend.array([0], dtype)
+        oc.Adafactor(p, lr=1, eps=(None, 1)).step(backend.array([2**-24], dtype))
+        assert_close(p, [-1 if dtype == F64 else -0.5])
+
+
+@pytest.mark.parametrize("rule", ["Adafactor", "Prodigy"])
+def test_the_bits_are_the_same_at_any_thread_count(threads, rule):
+    results = []
+    for count in (1, 2, 5):
+        threads(count)
+        params = random_arrays(0, SHAPES)
+        opt = getattr(oc, rule)(params)
+        for step in (1, 1, 2):
+            opt.step(NUMPY.arrays(random_arrays(step, SHAPES)))
+        results.append([*params, *opt.state_dict().values()])
+    assert_same_bits(results[0], results[1])
+    assert_same_bits(results[0], results[2])
+
+
+def test_state_and_scratch_are_small_beside_the_weights():
+    p, g = np.ones((2, 2048, 2048), F32)
+    tracemalloc.start()
+    oc.Adafactor(p).step(g)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert 2 * 2048 * 4 <= peak < 0.03 * p.nbytes

@@ -1,0 +1,27 @@
+"""Making DTensors, and reading them whole."""
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+
+import optimcore as oc
+
+
+def whole(tensor):
+    """Through the CPU, as gloo cannot gather on a GPU."""
+    if not isinstance(tensor, DTensor):
+        return tensor.detach().cpu()
+    parts = [None] * dist.get_world_size()
+    place = oc._dtensor.describe_shard(tensor).offset
+    dist.all_gather_object(parts, (place, tensor.to_local().detach().cpu()))
+    joined = torch.full(tensor.shape, torch.nan, dtype=tensor.dtype)
+    for offset, part in parts:
+        joined[tuple(slice(at, at + n) for at, n in zip(offset, part.shape, strict=True))] = part
+    return joined
+
+
+def spread(tensor, mesh, dims):
+    if mesh is None:
+        return tensor
+    placements = [Replicate() if d is None else Shard(min(d, tensor.ndim - 1)) for d in dims]
+    return distribute_tensor(tensor, mesh, placements, src_data_rank=None)
