@@ -25,7 +25,7 @@ struct TensorEntry {
 inline constexpr int kPair = 2;
 
 /// One pass over the entries. Each is cut into chunks of `chunk_size`, and has at least one, unless
-/// the pass is a map that leaves it out.
+/// the pass leaves it out.
 template <int N>
 struct Pass {
   const TensorEntry<N>* entries;

@@ -69,10 +69,11 @@ class Executor : public Backend {
     plan(pass, list, is_cuda() ? cuda::kMapChunk<K> : cpu::kChunkSize, chosen);
   }
 
-  template <class K, int N>
+  /// The totals of any entry that is not `chosen` are left as they are.
+  template <class K, int N, class Chosen = Everything>
   void plan_reduce(Pass<N>& pass, Sums& sums, const TensorList<N>& list,
-                   std::uint32_t cuda_chunk = cuda::kReduceChunk) {
-    plan(pass, list, is_cuda() ? cuda_chunk : cpu::kChunkSize, Everything{});
+                   std::uint32_t cuda_chunk = cuda::kReduceChunk, Chosen chosen = {}) {
+    plan(pass, list, is_cuda() ? cuda_chunk : cpu::kChunkSize, chosen);
     reserve(sums.per_chunk, std::size_t{pass.chunk_count} * K::kSums);
     reserve(sums.per_entry, list.entries.size() * K::kSums);
     if (is_cuda()) reserve_zeros(sums.arrivals, list.entries.size());
@@ -115,7 +116,7 @@ class Executor : public Backend {
   template <class K>
   void reduce(const K& kernel, const Pass<K::kOperands>& pass, const Sums& sums) const {
     reduce_locally(kernel, pass, sums);
-    if (pass.chunk_count > 0) combine_shards<K>(pass, sums);
+    combine_shards<K>(pass, sums);
   }
 
   template <class K>
@@ -127,7 +128,7 @@ class Executor : public Backend {
 
   template <class K>
   void combine_shards(const Pass<K::kOperands>& pass, const Sums& sums) const {
-    if (context().reduce)
+    if (context().reduce && pass.entry_count > 0)
       context().reduce({sums.per_entry, pass.entry_count, K::kSums, K::Reducer::kCombine});
   }
 

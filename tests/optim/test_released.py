@@ -13,10 +13,12 @@ pytestmark = pytest.mark.every_isa
 
 
 @pytest.mark.parametrize("form", ["state", "pickle"])
-@pytest.mark.parametrize("name", released.RUNS)
+@pytest.mark.parametrize("name", released.RUNS | released.LATER_RUNS)
 @pytest.mark.parametrize(("module", "folder"), [(oc, "optim"), (ot, "torch")], ids=["plain", "ot"])
 def test_format_1_continues(module, folder, name, form):
-    saved = released.load(folder, "format1_runs")[name]
+    saved = released.load(folder, "format1_runs" if name in released.RUNS else "format1_later")[
+        name
+    ]
     if form == "pickle":
         params, opt = pickle.loads(saved["pickle"])
     else:
@@ -26,6 +28,8 @@ def test_format_1_continues(module, folder, name, form):
     later = released.train(params, opt, released.AFTER)
     if name == "centered_bfloat16":  # Its averages were rounded then, and no longer are.
         torch.testing.assert_close(later, saved["later"], rtol=0, atol=4e-3)
+    elif name in released.LATER_RUNS:  # Their sums depend on the vector width.
+        torch.testing.assert_close(later, saved["later"])
     else:
         released.assert_continued(later, saved["later"])
 

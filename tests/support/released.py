@@ -20,7 +20,7 @@ DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 BEFORE, AFTER = range(3), range(3, 5)
 STOCHASTIC = {"weight_update": "stochastic", "seed": 5, "ema_decay": 0.9}
 
-#: Every rule of format 1, and every way in which it stores state.
+#: Every rule of the first release, and every way in which it stores state.
 RUNS = {
     "Adam": ("Adam", {"amsgrad": True}),
     "AdamW": ("AdamW", {"max_grad_norm": 1.0, "skip_nonfinite": True}),
@@ -35,6 +35,16 @@ RUNS = {
     "int8_master": ("RMSprop", {"state_dtype": "int8", "momentum": 0.5}),
     "centered_bfloat16": ("RMSprop", {"state_dtype": "bfloat16", "centered": True}),
 }
+#: The rules that joined format 1 later.
+LATER_RUNS = {
+    "NAdam": ("NAdam", {}),
+    "Muon": ("Muon", {"normuon_beta": 0.9, "ns_steps": 0}),  # Products depend on the BLAS.
+    "Adafactor": ("Adafactor", {}),
+    "Prodigy": ("Prodigy", {"d0": 1.0, "d_coef": 1e4, "growth_rate": 1.5}),
+    "Prodigy_sliced": ("Prodigy", {"d0": 1.0, "slice_p": 3}),
+    "AdamWScheduleFree": ("AdamWScheduleFree", {"warmup_steps": 4}),
+    "AdEMAMix": ("AdEMAMix", {"t_alpha": 4}),
+}
 JAX_RUNS = {"adamw": {}, "sgd": {"momentum": 0.9}, "lamb": {}, "lars": {}, "lion": {}}
 
 
@@ -46,8 +56,9 @@ def values(seed):
 def start(module, name):
     """One weight of each dtype, the last one column-major, and their optimizer."""
     params = [torch.tensor(values(9), dtype=dtype) for dtype in DTYPES]
-    params[-1] = params[-1].t().contiguous().t()
-    rule, options = RUNS[name]
+    rule, options = (RUNS | LATER_RUNS)[name]
+    if "slice_p" not in options:
+        params[-1] = params[-1].t().contiguous().t()
     return params, getattr(module, rule)(params, lr=0.01, **options)
 
 
@@ -81,17 +92,21 @@ def train_jax(tx, params, state, steps):
     return jax.tree.map(np.asarray, (params, state))
 
 
-def write(version):
+def write_runs(file, names):
     for module, folder in ((oc, "optim"), (ot, "torch")):
         saved = {}
-        for name in RUNS:
+        for name in names:
             params, opt = start(module, name)
             weights = train(params, opt, BEFORE)
             state = pickle.loads(pickle.dumps(opt.state_dict()))
             saved[name] = {"weights": weights, "state": state}
             saved[name]["pickle"] = pickle.dumps((params, opt))
             saved[name]["later"] = train(params, opt, AFTER)
-        _save(folder, f"format{version}_runs", saved)
+        _save(folder, file, saved)
+
+
+def write(version):
+    write_runs(f"format{version}_runs", RUNS | LATER_RUNS)
     model, x = group_norm_model()
     _save("torch", f"format{version}_group_norm", (model, model(x).detach()))
     saved = {}

@@ -51,6 +51,7 @@ void reduce(const K& kernel, const Pass<K::kOperands>& pass, const Sums& sums, E
              [&](auto begin, auto end) { loop(kernel, pass, begin, end, sums.per_chunk); });
   for (std::size_t entry = entries.begin; entry < entries.end; ++entry) {
     const std::size_t first = pass.first_chunk[entry];
+    if (first == pass.first_chunk[entry + 1]) continue;
     for (int k = 0; k < K::kSums; ++k) {
       sums.per_entry[entry * K::kSums + k] = reduce_array<typename K::Reducer>(
           sums.per_chunk + first * K::kSums + k, pass.first_chunk[entry + 1] - first, K::kSums);

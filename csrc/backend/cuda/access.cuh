@@ -155,36 +155,35 @@ struct Access {
     return x;
   }
 
-  /// Each lane's common value and its own, from the `Run`s that `find(element)` gives.
+  /// Each lane's common value and its own, from the `Run`s that `find(element)` gives. If
+  /// `Find::kIsRegular`, those are made of aligned 16 bytes.
   template <class Find>
   OPTIMCORE_DEVICE_INLINE std::array<V, 2> gather_runs(const Find& find) const {
-    using Whole = Vector<Real, kWidth>;
     V common(1), own(1);
+    if constexpr (Find::kIsRegular) {
+      // With no branch between them, all these loads are in flight together.
 #pragma unroll
-    for (int d = 0; d < kDepth; ++d) {
-      if (!is_live(d)) continue;
-      Run<Real> run = find(index_of(d));
-      __builtin_assume(__isGlobal(run.own));
-      const bool is_aligned = reinterpret_cast<std::uintptr_t>(run.own) % sizeof(Whole) == 0;
-      if (kWidth == 1 || (run.length >= kWidth && is_aligned)) {
-        const Whole part = *reinterpret_cast<const Whole*>(run.own);
+      for (int d = 0; d < kDepth; ++d) {
+        const Run<Real> run = find(index_of(is_live(d) ? d : 0));
+        __builtin_assume(__isGlobal(run.own));
+        const auto part = *reinterpret_cast<const Vector<Real, kWidth>*>(run.own);
 #pragma unroll
         for (int i = 0; i < kWidth; ++i) {
           common.v[d * kWidth + i] = run.common;
           own.v[d * kWidth + i] = part.v[i];
         }
-      } else if constexpr (kWidth > 1) {
-        // Each turn fills the lanes from `first` on. Indexing them by a variable would spill them.
+      }
+    } else {
+      // Each turn fills the lanes of one run. Indexing them by a variable would spill them.
 #pragma unroll 1
-        for (int first = 0;; run = find(index_of(d) + first)) {
-          const int end = first + at_most(run.length, kWidth);
+      for (int first = 0, end = 0; first < kLanes && is_live(first / kWidth); first = end) {
+        const Run<Real> run = find(index_of(first / kWidth) + first % kWidth);
+        end = first + at_most(run.length, kWidth - first % kWidth);
 #pragma unroll
-          for (int i = 0; i < kWidth; ++i) {
-            if (i < first || i >= end) continue;
-            common.v[d * kWidth + i] = run.common;
-            own.v[d * kWidth + i] = run.own[i - first];
-          }
-          if ((first = end) >= kWidth) break;
+        for (int i = 0; i < kLanes; ++i) {
+          if (i < first || i >= end) continue;
+          common.v[i] = run.common;
+          own.v[i] = run.own[i - first];
         }
       }
     }

@@ -22,9 +22,9 @@ struct Totals {
 };
 
 /// `out = alpha * left * right + beta * out` for each matrix of a stack, as in BLAS's gemm. Each
-/// tensor has the shape (matrices, rows, columns) and the same dtype. Its rows are contiguous,
-/// unless it is a transposed `left` or `right`, whose columns are. If `beta` is 0, `out` may hold
-/// NaN, and must not be read.
+/// tensor has the shape (matrices, rows, columns) and the same dtype. Each of its rows is
+/// contiguous, unless it is a transposed `left` or `right`, whose columns are. If `beta` is 0,
+/// `out` may hold NaN, and must not be read.
 struct MatrixProduct {
   Tensor out, left, right;
   double alpha = 1, beta = 0;

@@ -120,86 +120,98 @@ struct FindStackRowFactors : UnitLoop {
   const double* row_totals;
   double* row_factors;
 
-  static OPTIMCORE_DEVICE_INLINE std::int64_t count(const Stack& s) { return s.row_units(); }
+  static OPTIMCORE_DEVICE_INLINE std::int64_t count(const Stack& s) { return s.matrices * s.rows; }
 
   OPTIMCORE_DEVICE_INLINE void operator()(std::uint32_t entry, std::int64_t row) const {
     const Stack& s = pass.stacks[entry];
     if (row >= count(s)) return;
     with_coefficients(entry, [&](const auto& c) {
       using T = decltype(c.average_share);
+      T& factor = reinterpret_cast<T*>(row_factors + s.first_row_factor)[row];
+      factor = 1;
+      if (!s.is_factored) return;
       const T* variances = static_cast<const T*>(s.row_variances);
       const std::int64_t matrix = divide(row, s.rows, s.by_rows).row;
       double total = s.is_tiled() ? row_totals[s.first_row_total + matrix] : 0;
       for (int i = 0; !s.is_tiled() && i < s.rows; ++i) total += variances[matrix * s.rows + i];
-      reinterpret_cast<T*>(row_factors + s.first_row_factor)[row] =
-          AdafactorFormula::row_factor(variances[row], total / s.whole_rows, c.rule);
+      factor = AdafactorFormula::row_factor(variances[row], total / s.whole_rows, c.rule);
     });
   }
 };
 
-/// What the two passes over the weights share. They go in the weights' memory order.
-template <class Policy>
+/// Finds the row factor and the column statistics of a stack's elements, from `index` on.
+template <class T, bool kRegular>
+struct Factors {
+  static constexpr bool kIsRegular = kRegular;
+
+  const T *row_factors, *column_variances;
+  const Stack* stack;
+  const std::int64_t* stride_table;
+  // A regular stack needs only these, which stay in registers.
+  std::uint32_t columns = stack->columns;
+  Divisor by_rows = stack->quickly_by_rows, by_columns = stack->quickly_by_columns;
+
+  OPTIMCORE_DEVICE_INLINE Run<T> operator()(std::uint32_t index) const
+    requires kRegular
+  {
+    const std::uint32_t row = index / by_columns, column = index - row * columns;
+    return {row_factors[row], column_variances + (row / by_rows * columns + column),
+            columns - column};
+  }
+
+  OPTIMCORE_DEVICE_INLINE Run<T> operator()(std::int64_t index) const
+    requires(!kRegular)
+  {
+    const Stack& s = *stack;
+    if (s.index_strides_at != 0) index = offset_in(stride_table + s.index_strides_at, index);
+    const auto [row, column] = divide(index, s.columns, s.by_columns);
+    const std::int64_t matrix = divide(row, s.rows, s.by_rows).row;
+    return {row_factors[row], column_variances + matrix * s.columns + column,
+            s.index_strides_at != 0 ? 1 : s.columns - column};
+  }
+};
+
+/// What the two passes over the weights share. They go in the weights' memory order. Regular stacks
+/// have kernels of their own, as the general code would take all of their registers.
+template <class Policy, bool kRegular>
 struct DirectionKernel : StepKernel<AdafactorFormula, Policy> {
   using Base = StepKernel<AdafactorFormula, Policy>;
-  static constexpr int kDepth = Policy::kIsCompressed ? 1 : 2;
+  static constexpr bool kIsGeneral = Policy::kIsCompressed || !kRegular;
+  static constexpr Specialize kSpecialize = kIsGeneral ? Specialize::bfloat16 : Specialize::common;
 
   const Stack* stacks;
   const double* row_factors;
   const std::int64_t* stride_table;
 
-  /// Finds the row factor and the column statistics of the elements from `index` on.
-  template <class T>
-  struct Factors {
-    const T *row_factors, *column_variances;
-    const std::int64_t* index_strides;
-    std::int64_t rows, columns;
-    std::uint64_t by_rows, by_columns;
-
-    OPTIMCORE_DEVICE_INLINE Run<T> operator()(std::int64_t index) const {
-      if (index_strides != nullptr) index = offset_in(index_strides, index);
-      const auto [row, column] = divide(index, columns, by_columns);
-      const std::int64_t matrix = row < rows ? 0 : divide(row, rows, by_rows).row;
-      return {row_factors != nullptr ? row_factors[row] : 1,
-              column_variances + matrix * columns + column,
-              index_strides != nullptr ? 1 : columns - column};
-    }
-  };
-
   template <class T>
   OPTIMCORE_DEVICE_INLINE auto constants(std::uint32_t entry) const {
     struct WithFactors : Base::template Constants<T> {
-      Factors<T> factors;
+      Factors<T, kRegular> factors;
     };
     const Stack& s = stacks[entry];
-    return WithFactors{
-        Base::template constants<T>(entry),
-        {s.is_factored ? reinterpret_cast<const T*>(row_factors + s.first_row_factor) : nullptr,
-         static_cast<const T*>(s.column_variances),
-         s.index_strides_at != 0 ? stride_table + s.index_strides_at : nullptr, s.rows, s.columns,
-         s.by_rows, s.by_columns}};
-  }
-
- protected:
-  template <class At, class Constants>
-  static OPTIMCORE_DEVICE_INLINE auto direction(const At& at, typename At::V g,
-                                                const Constants& c) {
-    const auto [row, column] = at.gather_runs(c.factors);
-    return AdafactorFormula::direction(c.grad.times(g), row, column, c.rule);
+    return WithFactors{Base::template constants<T>(entry),
+                       {reinterpret_cast<const T*>(row_factors + s.first_row_factor),
+                        static_cast<const T*>(s.column_variances), &s, stride_table}};
   }
 };
 
 /// Sums the squares of the direction and, if they matter, those of the weight.
-struct MeasureStep : DirectionKernel<FullPrecision> {
+template <bool kRegular>
+struct MeasureStep : DirectionKernel<FullPrecision, kRegular> {
   using Reducer = SumSquares;
   static constexpr int kSums = 2;
-  static constexpr unsigned kPrefetched = 1U << kGrad;
+  static constexpr int kDepth = kRegular ? 2 : 1;
+  static constexpr unsigned kPrefetched = 0;
+  /// CUDA: a block has many tables to read before it starts, so it takes more than usual.
+  static constexpr std::uint32_t kChunk = kRegular ? 32768 : 4096;
 
   template <class At, class Constants, class Accumulators>
   OPTIMCORE_DEVICE_INLINE void operator()(const At& at, const Constants& c,
                                           Accumulators& sums) const {
+    const auto [row, column] = at.gather_runs(c.factors);
     const auto g = load(at, kGrad);
     if (c.rule.measures_weight) sums[1].add(load_any_weight(at));
-    sums[0].add(direction(at, g, c));
+    sums[0].add(AdafactorFormula::direction(c.grad.times(g), row, column, c.rule));
   }
 };
 
@@ -224,17 +236,20 @@ struct FindStepSizes : Decision {
   }
 };
 
-template <class Policy>
-struct ApplyDirection : DirectionKernel<Policy> {
-  static constexpr std::uint32_t kChunk = Policy::kIsCompressed ? 8192 : 4096;
+template <class Policy, bool kRegular>
+struct ApplyDirection : DirectionKernel<Policy, kRegular> {
+  static constexpr int kDepth = ApplyDirection::kIsGeneral ? 1 : 2;
+  static constexpr std::uint32_t kChunk = kRegular ? 8192 : 4096;
 
   template <class At, class Constants>
   OPTIMCORE_DEVICE_INLINE void operator()(const At& at, const Constants& c) const {
+    const auto [row, column] = at.gather_runs(c.factors);
     const auto stored = c.storage.on(at);
     auto moments = load_moments<AdafactorFormula>(stored);
     const auto g = load(at, kGrad);
     const auto p = stored.weight();
-    const auto step = AdafactorFormula::update(p, this->direction(at, g, c), moments, c.rule);
+    const auto u = AdafactorFormula::direction(c.grad.times(g), row, column, c.rule);
+    const auto step = AdafactorFormula::update(p, u, moments, c.rule);
     move_weight<AdafactorFormula, Policy>(stored, p, step, c.average_share);
     store_moments<AdafactorFormula>(stored, moments);
   }
@@ -242,11 +257,14 @@ struct ApplyDirection : DirectionKernel<Policy> {
 
 // Each backend expands this.
 // clang-format off
-#define OPTIMCORE_ADAFACTOR_KERNELS              \
-  OPTIMCORE_REDUCE_UNITS(AddRowVariances)        \
-  OPTIMCORE_REDUCE(MeasureStep)                  \
-  OPTIMCORE_MAP(ApplyDirection<FullPrecision>)   \
-  OPTIMCORE_MAP(ApplyDirection<CompressedFor<AdafactorFormula>>)
+#define OPTIMCORE_DIRECTION_KERNELS(regular)            \
+  OPTIMCORE_REDUCE(MeasureStep<regular>)                \
+  OPTIMCORE_MAP(ApplyDirection<FullPrecision, regular>) \
+  OPTIMCORE_MAP(ApplyDirection<CompressedFor<AdafactorFormula>, regular>)
+#define OPTIMCORE_ADAFACTOR_KERNELS       \
+  OPTIMCORE_REDUCE_UNITS(AddRowVariances) \
+  OPTIMCORE_DIRECTION_KERNELS(true)       \
+  OPTIMCORE_DIRECTION_KERNELS(false)
 // clang-format on
 
 }  // namespace optimcore::detail

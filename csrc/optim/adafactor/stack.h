@@ -7,6 +7,7 @@
 #pragma once
 
 #include "backend/cpu/isa.h"
+#include "backend/divisor.h"
 #include "backend/matrix.h"
 
 namespace optimcore::detail {
@@ -27,6 +28,9 @@ struct Stack {
   std::uint64_t by_rows, by_columns;  ///< Their reciprocals, for `divide`.
   /// Where its share of each kind of scratch starts. Row factors are counted in doubles too.
   std::int64_t first_partial, first_row_total, first_row_factor;
+  /// Set if it is row-major, its size is below 2^31, and aligned vectors make up each row.
+  bool is_regular;
+  Divisor quickly_by_rows, quickly_by_columns;
   std::uint32_t index_strides_at;  ///< As `ElementIndices::strides_at`.
 
   std::int32_t tile_rows, tile_columns;

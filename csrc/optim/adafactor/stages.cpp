@@ -41,41 +41,70 @@ class AdafactorStages final : public RuleTables<AdafactorFormula> {
   void plan(Executor& executor, const StepInputs& inputs) override {
     require_exchange_for_shards(executor, inputs);
     // The two tables with gradients' addresses go first, as only what has changed is uploaded.
-    executor.plan_reduce<MeasureStep>(measure_, sums_, list_);
+    plan_passes(executor, regular_);
     factored_.plan(executor, inputs);
+    plan_passes(executor, irregular_);
     plan_coefficients<Named>(executor, inputs);
-    executor.plan_map<ApplyFull>(full_, list_,
-                                 [&](std::size_t i) { return is_active(i) && !is_compressed(i); });
-    executor.plan_map<ApplyCompressed>(
-        general_, list_, [&](std::size_t i) { return is_active(i) && is_compressed(i); });
   }
 
   void run(Executor& executor, const double* squares, Part /*part*/) override {
     compute_coefficients(executor, squares);
     factored_.run(executor, prepare_.coefficients);
-    executor.reduce(with_factors<MeasureStep>(), measure_, sums_);
-    executor.decide(FindStepSizes{{}, prepare_, factored_.stacks(), sums_.per_entry}, nullptr,
-                    measure_.entry_count);
-    executor.map(with_factors<ApplyFull>(), full_, Order::backwards);
-    executor.map(with_factors<ApplyCompressed>(), general_, Order::backwards);
+    double* totals = irregular_.sums.per_entry = regular_.sums.per_entry;
+    executor.reduce_locally(with_factors<MeasureStep<false>>(), irregular_.measure,
+                            irregular_.sums);
+    executor.reduce_locally(with_factors<MeasureStep<true>>(), regular_.measure, regular_.sums);
+    executor.combine_shards<MeasureStep<true>>(regular_.measure, regular_.sums);
+    executor.decide(FindStepSizes{{}, prepare_, factored_.stacks(), totals}, nullptr,
+                    list_.entries.size());
+    apply(executor, regular_);
+    apply(executor, irregular_);
   }
 
  private:
-  using ApplyFull = ApplyDirection<FullPrecision>;
-  using ApplyCompressed = ApplyDirection<CompressedFor<AdafactorFormula>>;
+  using Compressed = CompressedFor<AdafactorFormula>;
+
+  /// Over the regular stacks, or over all other entries.
+  template <bool kRegular>
+  struct Passes {
+    Pass<kOperands> measure, full, compressed;
+    Sums sums;
+  };
+
+  template <bool kRegular>
+  void plan_passes(Executor& executor, Passes<kRegular>& passes) {
+    const auto is_ours = [&](std::size_t i) { return factored_.is_regular(i) == kRegular; };
+    executor.plan_reduce<MeasureStep<kRegular>>(passes.measure, passes.sums, list_,
+                                                MeasureStep<kRegular>::kChunk, is_ours);
+    executor.plan_map<ApplyDirection<FullPrecision, kRegular>>(
+        passes.full, list_,
+        [&](std::size_t i) { return is_ours(i) && is_active(i) && !is_compressed(i); });
+    executor.plan_map<ApplyDirection<Compressed, kRegular>>(
+        passes.compressed, list_, [&](std::size_t i) {
+          return compressed_count_ > 0 && is_ours(i) && is_active(i) && is_compressed(i);
+        });
+  }
+
+  template <bool kRegular>
+  void apply(const Executor& executor, const Passes<kRegular>& passes) const {
+    executor.map(with_factors<ApplyDirection<FullPrecision, kRegular>>(), passes.full,
+                 Order::backwards);
+    executor.map(with_factors<ApplyDirection<Compressed, kRegular>>(), passes.compressed,
+                 Order::backwards);
+  }
 
   template <class K>
   K with_factors() const {
     K made = kernel<K>();
     made.stacks = factored_.stacks();
     made.row_factors = factored_.row_factors();
-    made.stride_table = measure_.stride_table;
+    made.stride_table = regular_.measure.stride_table;
     return made;
   }
 
   FactoredStatistics factored_;
-  Pass<kOperands> measure_{}, full_{}, general_{};
-  Sums sums_{};
+  Passes<true> regular_{};
+  Passes<false> irregular_{};
 };
 
 }  // namespace

@@ -81,11 +81,18 @@ void FactoredStatistics::add(const ParameterTensors& param, std::uint32_t index_
   const auto [rows, columns, variance, weight_rms] = statistics;
   s.column_variances = (s.is_factored ? columns : variance)->data;
   if (weight_rms != nullptr) s.weight_rms = static_cast<double*>(weight_rms->data);
+  s.is_regular = index_strides_at == 0 && !s.is_empty() && param.weight.size() < (1LL << 31) &&
+                 s.columns % cuda::kVector == 0 &&
+                 reinterpret_cast<std::uintptr_t>(s.column_variances) % 16 == 0;
+  if (s.is_regular) {
+    s.quickly_by_rows = Divisor(s.rows);
+    s.quickly_by_columns = Divisor(s.columns);
+  }
+  s.first_row_factor = row_factor_count_;
+  row_factor_count_ += ceil_div(s.matrices * s.rows, s.is_double ? 1 : 2);
   if (!s.is_factored) return;
 
   s.row_variances = rows->data;
-  s.first_row_factor = row_factor_count_;
-  row_factor_count_ += ceil_div(s.row_units(), s.is_double ? 1 : 2);
   const std::size_t row_axis = shape.size() - 2;
   const std::uint64_t cut = param.shard != nullptr ? param.shard->group.cut_axes >> row_axis : 0;
   s.is_cut = cut != 0;

@@ -17,6 +17,7 @@ class FactoredStatistics {
   void run(const Executor& executor,
            const TensorCoefficients<AdafactorFormula>* coefficients) const;
 
+  bool is_regular(std::size_t entry) const { return stacks_[entry].is_regular; }
   // On the device, once the executor has committed.
   const Stack* stacks() const { return tiles_.stacks; }
   const double* row_factors() const { return row_factors_; }
