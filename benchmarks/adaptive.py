@@ -11,7 +11,7 @@ from .operation import OURS, Operation, Tensor
 from .steps import EPS, LR, first_step, ours, with_torch
 
 #: As the Hugging Face Trainer sets it.
-TRAINERS_ADAFACTOR = {"scale_parameter": False, "relative_step": False}
+TRAINERS_ADAFACTOR: dict[str, Any] = {"scale_parameter": False, "relative_step": False}
 
 
 def by_path(path: str, params: Any, **options: Any) -> Any:

@@ -15,7 +15,7 @@ from .steps import ours, timm_optimizer, with_torch
 from .workloads import MODELS, Shape
 
 #: With a rate this large, an error in the direction shows in the weights.
-OPTIONS = {"lr": 1.0, "weight_decay": 0.1, "momentum": 0.95, "nesterov": True}
+OPTIONS: dict[str, Any] = {"lr": 1.0, "weight_decay": 0.1, "momentum": 0.95, "nesterov": True}
 #: Where the others lie among a model's matrices.
 _HIDDEN = {
     "resnet50": slice(-1),

@@ -47,7 +47,7 @@ def copied(rule: str, group: Group, device: Any) -> dict[str, Any]:
 def fit(rule: str, groups: list[Group], device: Any) -> None:
     """Makes tensors on `device` of any values that are not."""
     for group in groups:
-        values = map(group.get, initial(rule, group))
+        values: list[Any] = [group.get(name) for name in initial(rule, group)]
         if all(
             torch.is_tensor(v) and (v.dtype, v.device) == (torch.float64, device) for v in values
         ):
