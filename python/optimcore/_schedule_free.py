@@ -50,7 +50,7 @@ class AdamWScheduleFree(Optimizer):
         betas: tuple[Number, Number] = (0.9, 0.999),
         eps: Number = 1e-8,
         weight_decay: Number = 0.0,
-        warmup_steps: int = 0,
+        warmup_steps: Number = 0,
         r: Number = 0.0,
         weight_lr_power: Number = 2.0,
         **options: Unpack[Options],

@@ -10,8 +10,10 @@ import pytest
 import schedulefree
 import torch
 import transformers
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.testing import assert_close
 
+import optimcore as oc
 import optimcore.torch as ot
 import optimcore.transformers
 from libraries import needs_gpu
@@ -39,14 +41,18 @@ CASES = [
     ("Prodigy", {"beta3": 0.9, "growth_rate": 1.1, "weight_decay": 0.01}, {"lr": 0.0}),
     ("Prodigy", {"use_bias_correction": True, "safeguard_warmup": True, "slice_p": 2}, {}),
     ("Prodigy", {"decouple": False, "weight_decay": 0.1}, {"safeguard_warmup": True}),
-    ("schedule-free", {}, {"lr": 0.1, "weight_decay": 0.1, "warmup_steps": 20}),
+    ("Prodigy", {}, {"betas": (0.5, 0.5), "d_coef": 2.0, "decouple": False, "weight_decay": 0.1}),
+    ("schedule-free", {}, {"lr": 0.1, "weight_decay": 0.1, "warmup_steps": 20.5}),
     ("schedule-free", {"betas": (0.7, 0.9), "eps": 0.01, "r": 1.0}, {"weight_lr_power": 0.0}),
     ("AdEMAMix", {}, {"lr": 0.01, "weight_decay": 0.1, "alpha": 2.0}),
-    ("AdEMAMix", {"betas": (0.8, 0.9, 0.99), "t_alpha": 100, "t_beta3": 150}, {"eps": 0.01}),
+    ("AdEMAMix", {"betas": (0.8, 0.9, 0.99), "t_alpha": 1e2, "t_beta3": 150}, {"eps": 0.01}),
 ]
 ONE_EACH = [case for i, case in enumerate(CASES) if case[0] != CASES[i - 1][0]]
 SHAPES = [(37, 21), (), (50,), (3, 18, 5), (4, 3, 3, 3), (5, 2, 1, 1)]
 GROUP_STATE = ["d_max", "d_hat", "d_numerator", "d_denom", "k", "weight_sum", "lr_max"]
+
+
+pytestmark = pytest.mark.filterwarnings("ignore:Prodigy. all groups take")
 
 
 def each(cases):
@@ -237,6 +243,53 @@ def test_prodigys_estimate_is_a_tensor_beside_the_weights(device):
     opt.param_groups[0].update(d=5.0, d_max=5.0)
     train(params, opt, [10])
     assert opt.param_groups[1]["d"] >= 5
+
+
+@pytest.mark.parametrize(("module", "group"), [(ot, dict), (oc, oc.Group)], ids=["ot", "plain"])
+def test_prodigy_warns_of_options_that_only_the_first_group_sets(module, group):
+    a, b = torch.ones(1), torch.ones(1)
+    groups = [{"params": a}, {"params": b, "d0": 1}] if group is dict else [a, group(b, d0=1)]
+    with pytest.warns(UserWarning, match="all groups take the first one's d0"):
+        module.Prodigy(groups)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("Prodigy", "d", None),
+        ("Prodigy", "d_max", -1.0),
+        ("Prodigy", "k", torch.nan),
+        ("schedule-free", "weight_sum", None),
+        ("schedule-free", "weight_sum", torch.nan),
+        ("schedule-free", "z", None),
+    ],
+)
+def test_damaged_group_state_is_refused_and_changes_nothing(name, key, value):
+    params = weights(torch.float32)
+    with torch.inference_mode(), torch.device("meta"):  # Neither may reach its state.
+        opt = start(PAIRS[name][0], params, {}, {})
+    train(params, opt, range(2))
+    saved = copy.deepcopy(opt.state_dict())
+    opt.load_state_dict(saved)
+    holder = saved["state"][0] if key == "z" else saved["param_groups"][0]
+    holder.pop(key) if value is None else holder.update({key: value})
+    before = opt.state_dict()["param_groups"]
+    with pytest.raises(ValueError, match=rf"\b{key}\b"):
+        opt.load_state_dict(saved)
+    assert opt.state_dict()["param_groups"] == before
+
+
+def test_schedule_free_takes_weights_that_are_loaded_after_its_state_is_made(device):
+    model = torch.nn.Linear(1, 1, bias=False, device=device)
+    opt = ot.AdamWScheduleFree(model.parameters(), lr=0.5, betas=(0.9, 0))
+    get_optimizer_state_dict(model, opt)
+    model.weight.data.fill_(5)
+    opt.eval()
+    assert model.weight == 5
+    opt.train()
+    model.weight.grad = torch.ones_like(model.weight)
+    opt.step()
+    assert model.weight.item() == pytest.approx(4.5)
 
 
 def test_schedule_free_evaluates_the_average_and_then_refuses_to_step(device):

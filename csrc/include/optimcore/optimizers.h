@@ -135,7 +135,7 @@ struct AdEMAMixOptions {
   std::array<double, 3> betas = {0.9, 0.999, 0.9999};
   double alpha = 5;
   /// The steps over which `alpha`, and the slow average's half-life, rise to their values.
-  std::optional<std::int64_t> t_alpha = {}, t_beta3 = {};
+  std::optional<double> t_alpha = {}, t_beta3 = {};
   double eps = 1e-8;
   double weight_decay = 0.01;
   bool maximize = false;
@@ -151,7 +151,7 @@ struct AdamWScheduleFreeOptions {
   std::array<double, 2> betas = {0.9, 0.999};
   double eps = 1e-8;
   double weight_decay = 0;
-  std::int64_t warmup_steps = 0;
+  double warmup_steps = 0;
   double r = 0;
   double weight_lr_power = 2;
   bool maximize = false;
@@ -159,8 +159,9 @@ struct AdamWScheduleFreeOptions {
 };
 using AdamWScheduleFree = Optimizer<AdamWScheduleFreeOptions>;
 
-/// Adam that estimates its own step size `d`, from all weights together. Groups may differ only in
-/// `eps`, `weight_decay`, `safeguard_warmup`, `slice_p`, `maximize`, `storage`, and an `lr` of 0.
+/// Adam that estimates its own step size `d`, from all weights together. The first group's `betas`,
+/// `beta3`, `decouple`, `use_bias_correction`, `d0`, `d_coef` and `growth_rate` hold for all, and
+/// each `lr` must be the same or 0.
 /// Moments: `exp_avg`, unless `betas[0]` is 0, and `exp_avg_sq`.
 /// Scalars: `s` and `p0`, in the weight's shape, or 1-d with every `slice_p`-th of its elements.
 /// Group scalars: `d`, `d_max`, `d_numerator`, `d_denom`, `d_hat` and `k`.

@@ -14,27 +14,23 @@ Tensor flat_slice(const Tensor& tensor, std::int64_t step) {
   return slice;
 }
 
-/// The first option in which two groups differ, of those that the estimate depends on.
-const char* first_difference(const ProdigyOptions& a, const ProdigyOptions& b) {
-  if (a.betas != b.betas) return "betas";
-  if (a.beta3 != b.beta3) return "beta3";
-  if (a.decouple != b.decouple) return "decouple";
-  if (a.use_bias_correction != b.use_bias_correction) return "use_bias_correction";
-  if (a.d0 != b.d0) return "d0";
-  if (a.d_coef != b.d_coef) return "d_coef";
-  return a.growth_rate != b.growth_rate ? "growth_rate" : nullptr;
-}
-
-void check_groups_agree(const Checker& check, std::span<const ProdigyOptions> groups) {
+/// All groups share one estimate, and so take the first one's values of what that depends on.
+void follow_first_group(const Checker& check, std::span<ProdigyOptions> groups) {
+  const ProdigyOptions first = groups[0];
   double lr = 0;  // The first that is above zero, of those on the host.
   for (std::size_t g = 0; g < groups.size(); ++g) {
-    if (const char* option = first_difference(groups[0], groups[g]))
-      check.fail({"groups", g, option},
-                 "must be that of the first group, as all share one estimate");
-    const double own = groups[g].lr.data == nullptr ? groups[g].lr.value : 0;
+    ProdigyOptions& o = groups[g];
+    const double own = o.lr.data == nullptr ? o.lr.value : 0;
     if (own > 0 && lr > 0 && own != lr)
       check.fail({"groups", g, "lr"}, "must be 0 or that of the other groups, got " + to_text(own));
     lr = std::max(lr, own);
+    if (o.betas[0] == 0 && first.betas[0] > 0)
+      check.fail({"groups", g, "betas"}, "must start above 0 as the first group's do");
+    o.betas = first.betas;
+    o.beta3 = first.beta3;
+    o.decouple = first.decouple;
+    o.use_bias_correction = first.use_bias_correction;
+    o.d0 = first.d0;
   }
 }
 
@@ -79,7 +75,7 @@ class ProdigyStages final : public ElementwiseStages<Rule> {
   void plan(Executor& executor, const StepInputs& inputs) override {
     executor.plan_reduce<MeasureProgress>(measure_, sums_, samples_);
     Base::plan(executor, inputs);
-    check_groups_agree(inputs.check, this->groups_);
+    follow_first_group(inputs.check, this->groups_);
     executor.reserve(is_void_, 1);
   }
 

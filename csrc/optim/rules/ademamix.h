@@ -37,9 +37,8 @@ struct AdEMAMix : RuleDefaults {
   };
 
   /// How far step `t` is through a warm-up of this many steps.
-  static OPTIMCORE_DEVICE_INLINE double progress(std::int64_t t,
-                                                 std::optional<std::int64_t> steps) {
-    return t < steps.value_or(0) ? static_cast<double>(t) / static_cast<double>(*steps) : 1;
+  static OPTIMCORE_DEVICE_INLINE double progress(double t, std::optional<double> steps) {
+    return t < steps.value_or(0) ? t / *steps : 1;
   }
 
   /// Its half-life, which goes with 1 / ln β, rises linearly from that of β1.

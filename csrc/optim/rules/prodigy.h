@@ -44,9 +44,13 @@ struct Prodigy : RuleDefaults {
   /// The first group's are read, and every group's are written.
   enum GroupStatistic : std::uint8_t { kD, kLargestD, kNumerator, kDenominator, kEstimate, kSteps };
   static constexpr auto group_statistics(const Options& o) {
-    const auto from_d0 = [&](const char* slot) { return SlotSpec{.name = slot, .initial = o.d0}; };
-    return std::array{from_d0("d"),        from_d0("d_max"), SlotSpec{"d_numerator"},
-                      SlotSpec{"d_denom"}, from_d0("d_hat"), SlotSpec{"k"}};
+    // The two that are only reported may lack from a checkpoint.
+    return std::array{SlotSpec{.name = "d", .initial = o.d0},
+                      SlotSpec{.name = "d_max", .initial = o.d0},
+                      SlotSpec{"d_numerator"},
+                      SlotSpec{.name = "d_denom", .used_if = true},
+                      SlotSpec{.name = "d_hat", .used_if = true, .initial = o.d0},
+                      SlotSpec{"k"}};
   }
 
   /// Unlike Adam's, its second moment has no bias correction that could magnify its root.

@@ -31,7 +31,7 @@ struct AdamWScheduleFree : RuleDefaults {
   enum GroupStatistic : std::uint8_t { kSteps, kWeightSum, kLargestLR, kScheduledLR };
   static constexpr auto group_statistics(const Options& /*o*/) {
     return std::array{SlotSpec{"k"}, SlotSpec{"weight_sum"}, SlotSpec{"lr_max"},
-                      SlotSpec{"scheduled_lr"}};
+                      SlotSpec{.name = "scheduled_lr", .used_if = true}};
   }
 
   static const char* conflict(const Options& o) {
@@ -40,22 +40,27 @@ struct AdamWScheduleFree : RuleDefaults {
                            : nullptr;
   }
 
-  /// Of the group's latest step, in the average.
-  static OPTIMCORE_DEVICE_INLINE double weight(const Groups<Options>& groups, std::uint32_t g) {
+  /// A group's statistics once it has counted one more step, and that step's weight in the average.
+  struct Progress {
+    double k, lr, largest_lr, weight, weight_sum;
+  };
+
+  static OPTIMCORE_DEVICE_INLINE Progress next(const Groups<Options>& groups, std::uint32_t g) {
     const Options& o = groups.options[g];
-    return ::pow(groups.statistic(g, kSteps), o.r) *
-           ::pow(groups.statistic(g, kLargestLR), o.weight_lr_power);
+    const double k = groups.statistic(g, kSteps) + 1;
+    const double lr = read(o.lr) * (k - 1 < o.warmup_steps ? k / o.warmup_steps : 1);
+    const double largest_lr = maximum(lr, groups.statistic(g, kLargestLR));
+    const double weight = ::pow(k, o.r) * ::pow(largest_lr, o.weight_lr_power);
+    return {k, lr, largest_lr, weight, groups.statistic(g, kWeightSum) + weight};
   }
 
   /// Counts a step, whether or not any of the group's weights has a gradient.
   static OPTIMCORE_DEVICE_INLINE void advance(const Groups<Options>& groups, std::uint32_t g) {
-    const Options& o = groups.options[g];
-    const double k = ++groups.statistic(g, kSteps);
-    const auto warmup = static_cast<double>(o.warmup_steps);
-    const double lr = read(o.lr) * (k < warmup ? k / warmup : 1);
-    groups.statistic(g, kScheduledLR) = lr;
-    groups.statistic(g, kLargestLR) = maximum(lr, groups.statistic(g, kLargestLR));
-    groups.statistic(g, kWeightSum) += weight(groups, g);
+    const Progress now = next(groups, g);
+    groups.statistic(g, kSteps) = now.k;
+    groups.statistic(g, kScheduledLR) = now.lr;
+    groups.statistic(g, kLargestLR) = now.largest_lr;
+    groups.statistic(g, kWeightSum) = now.weight_sum;
   }
 
   template <class T>
@@ -71,17 +76,17 @@ struct AdamWScheduleFree : RuleDefaults {
   static OPTIMCORE_DEVICE_INLINE void prepare(Coefficients<T>& c, const Groups<Options>& groups,
                                               std::uint32_t g, std::int64_t t) {
     const Options& o = groups.options[g];
-    const auto k = static_cast<std::int64_t>(groups.statistic(g, kSteps));
-    const double lr = groups.statistic(g, kScheduledLR), total = groups.statistic(g, kWeightSum);
-    const double share = total != 0 ? weight(groups, g) / total : 0;
+    const auto [k, lr, largest_lr, weight, weight_sum] = next(groups, g);
+    const double share = weight_sum != 0 ? weight / weight_sum : 0;
     c.beta2.set(o.betas[1]);
-    c.root_v_correction = ::sqrt(bias_correction(o.betas[1], k));
+    c.root_v_correction = ::sqrt(bias_correction(o.betas[1], static_cast<std::int64_t>(k)));
     c.eps = o.eps;
     c.decay = o.weight_decay;
     c.z_rate = lr;
     c.y_rate = lr * (1 - o.betas[0] * (1 - share));
     c.share = share;
-    c.is_first = t == 1;
+    // Trainers make state by a step at rate 0, and may load other weights after that.
+    c.is_first = t == 1 || groups.statistic(g, kLargestLR) <= 0;
   }
 
   /// With these and a zero gradient, `update` only moves the weights from y to x, or back.

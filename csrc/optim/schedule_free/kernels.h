@@ -6,7 +6,7 @@
 
 namespace optimcore::detail {
 
-/// Comes before `PrepareStep`, and counts the step in each group.
+/// Comes after `PrepareStep`, and counts the step in each group.
 struct AdvanceGroups : Decision {
   ClipDecision clip;
   Groups<AdamWScheduleFreeOptions> groups;

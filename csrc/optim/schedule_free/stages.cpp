@@ -1,5 +1,5 @@
-// Schedule-free AdamW's stages: those of an element-wise rule, after its groups have counted the
-// step. The same pass also switches the weights' mode.
+// Schedule-free AdamW's stages: those of an element-wise rule, in which its groups count the
+// step too. The same pass also switches the weights' mode.
 #include "optim/rule_schema.h"
 #include "optim/rules/list.h"
 #include "optim/schedule_free/kernels.h"
@@ -16,8 +16,8 @@ class ScheduleFreeStages final : public ElementwiseStages<Rule> {
     if (is_switch(part)) {
       executor.decide(PrepareSwitch{{}, step, part == Part::to_eval}, nullptr, entries);
     } else {
-      executor.decide(AdvanceGroups{{}, step.clip, step.groups}, squares, entries);
       this->compute_coefficients(executor, squares);
+      executor.decide(AdvanceGroups{{}, step.clip, step.groups}, squares, entries);
     }
     this->apply(executor);
   }

@@ -44,8 +44,8 @@ def load(optimizer: "Optimizer", saved: dict[str, Any], convert: bool) -> None:
     saved = optimizer._translated(saved)
     groups = _read_groups(where, optimizer, saved, convert)
     optimizer._check(groups)
-    for group in groups:
-        _group_state.check(where, optimizer._rule, group)
+    for group in saved["param_groups"]:
+        _group_state.check_saved(where, optimizer._rule, group)
     checked = _read_states(where, optimizer, groups, saved, convert)
     _warn_of_replaced_options(where, optimizer, groups)
 

@@ -10,15 +10,19 @@ from typing import Any
 import torch
 
 from .. import _core
-from .._slots import as_slots
+from .._saved_state import read_count
+from .._slots import Slot, as_slots
 from ._groups import Group
 from ._shards import local
 
 
-def initial(rule: str, group: Group) -> dict[str, float]:
+def _slots(rule: str, group: Group) -> list[Slot]:
     schema = _core.schemas[rule]
-    slots = as_slots(schema.group_slots(group)) if schema.has_group_state else []
-    return {slot.name: slot.initial for slot in slots}
+    return as_slots(schema.group_slots(group)) if schema.has_group_state else []
+
+
+def initial(rule: str, group: Group) -> dict[str, float]:
+    return {slot.name: slot.initial for slot in _slots(rule, group)}
 
 
 def check(where: str, rule: str, group: Group) -> None:
@@ -26,6 +30,17 @@ def check(where: str, rule: str, group: Group) -> None:
         value = group[name]
         if not (isinstance(value, numbers.Real) or (torch.is_tensor(value) and value.ndim == 0)):
             raise TypeError(f"{where}: a group's {name} must be a number, got {value!r}")
+        if name == "k":
+            read_count(f"{where}: a group's k", value)
+        if name in ("d", "d_max", "weight_sum") and not float(value) >= 0:
+            raise ValueError(f"{where}: a group's {name} must be at least 0, got {value}")
+
+
+def check_saved(where: str, rule: str, group: Group) -> None:
+    for slot in _slots(rule, group):
+        if slot.name not in group and not slot.optional:
+            raise ValueError(f"{where}: a group lacks {slot.name}")
+    check(where, rule, group)
 
 
 def start(rule: str, group: Group) -> None:
@@ -37,9 +52,10 @@ def start(rule: str, group: Group) -> None:
             group.update(copied(rule, group, local(param).device))
 
 
+@torch.inference_mode(False)  # A load could not fill an inference tensor.
 def copied(rule: str, group: Group, device: Any) -> dict[str, Any]:
     return {
-        name: torch.as_tensor(group.get(name, value), dtype=torch.float64).to(device, copy=True)
+        name: torch.as_tensor(group.get(name, value), dtype=torch.float64, device=device).clone()
         for name, value in initial(rule, group).items()
     }
 

@@ -29,7 +29,7 @@ class AdamWScheduleFree(Optimizer):
         betas: tuple[Number, Number] = (0.9, 0.999),
         eps: Number = 1e-8,
         weight_decay: Number = 0.0,
-        warmup_steps: int = 0,
+        warmup_steps: Number = 0,
         r: Number = 0.0,
         weight_lr_power: Number = 2.0,
         **options: Unpack[TorchOptions],
@@ -57,11 +57,9 @@ class AdamWScheduleFree(Optimizer):
             if all(group["train_mode"] == train_mode for group in groups):
                 return
             self._require_whole_state()
-            members = [
-                member
-                for member in self._members()
-                if groups[member.group]["train_mode"] != train_mode and self.state.get(member.param)
-            ]
+            # Until a step has had a rate above 0, both points are the weights as they are.
+            moves = [g["train_mode"] != train_mode and float(g["lr_max"]) > 0 for g in groups]
+            members = [m for m in self._members() if moves[m.group] and self.state.get(m.param)]
             # Validation loops run in inference mode, whose tensors a later step could not change.
             with torch.inference_mode(False), self._fitted_state(members):
                 part = _core.Part.to_train if train_mode else _core.Part.to_eval
@@ -75,3 +73,14 @@ class AdamWScheduleFree(Optimizer):
             if not all(group["train_mode"] for group in self.param_groups):
                 raise RuntimeError(REFUSAL)
             super()._step(members, norm)
+
+    def _translated(self, saved: dict[str, Any]) -> dict[str, Any]:
+        for key, state in saved["state"].items():
+            if (
+                "weight_sum" in saved["param_groups"][0]
+                and state
+                and "z" not in state
+                and state.get("step", 1)
+            ):
+                raise ValueError(f"{self._rule}.load_state_dict: state[{key!r}].z is missing")
+        return saved
