@@ -26,10 +26,13 @@ from ._norms import global_norm, tensor_norms, unitwise_norm
 from ._optimizers import *  # noqa: F403
 from ._runtime import cuda_available, get_num_threads, set_num_threads
 from ._schedule_free import AdamWScheduleFree
+from ._trust_ratio import LAMB, LARS
 
 __version__: str = _core.version
 
 __all__ = [
+    "LAMB",
+    "LARS",
     "Adafactor",
     "AdamWScheduleFree",
     "GradAccumulator",

@@ -4,6 +4,7 @@
 
 #include "bindings/python/bind.h"
 #include "bindings/python/engine_adapter.h"
+#include "bindings/python/state_finder.h"
 #include "bindings/python/values.h"
 
 namespace optimcore::bindings {
@@ -34,28 +35,6 @@ Hyperparameters uncompressed(Hyperparameters group) {
 bool is_in_reach(const Call& call, const std::optional<Scalar>& number) {
   return !number || !number->device.is_cuda() || number->device == call.device();
 }
-
-/// Finds each parameter's state. Hashing a tensor runs Python code, so the dict is walked instead
-/// for as long as its order is that of the parameters.
-class StateFinder {
- public:
-  explicit StateFinder(const py::dict& state) : state_(state) {}
-
-  py::handle find(py::handle param) {
-    PyObject* key = nullptr;
-    PyObject* value = nullptr;
-    Py_ssize_t next = position_;
-    if (PyDict_Next(state_.ptr(), &next, &key, &value) != 0 && key == param.ptr()) {
-      position_ = next;
-      return value;
-    }
-    return PyDict_GetItem(state_.ptr(), param.ptr());
-  }
-
- private:
-  const py::dict& state_;
-  Py_ssize_t position_ = 0;
-};
 
 class TorchOptimizer {
  public:
