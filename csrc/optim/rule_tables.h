@@ -76,6 +76,11 @@ class RuleTables : public Stages {
     if (is_active(entry)) list_.entries[entry].data[kGrad] = static_cast<char*>(data);
   }
 
+  void count_kernels(StepStatistics& statistics) const override {
+    statistics.compressed += compressed_count_;
+    statistics.full_precision += active_count_ - compressed_count_;
+  }
+
  protected:
   static constexpr int kOperands = kStepOperands<Rule>;
 

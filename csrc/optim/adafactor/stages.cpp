@@ -33,11 +33,6 @@ class AdafactorStages final : public RuleTables<AdafactorFormula> {
     if (is_active(entry)) factored_.move_gradient(entry, data);
   }
 
-  void count_kernels(StepStatistics& statistics) const override {
-    statistics.compressed += compressed_count_;
-    statistics.full_precision += active_count_ - compressed_count_;
-  }
-
   void plan(Executor& executor, const StepInputs& inputs) override {
     require_exchange_for_shards(executor, inputs);
     // The two tables with gradients' addresses go first, as only what has changed is uploaded.

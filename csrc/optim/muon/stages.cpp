@@ -42,11 +42,6 @@ class MuonStages final : public RuleTables<Rule> {
       params_[param_of_entry_[entry]].operands[kGrad]->data = data;
   }
 
-  void count_kernels(StepStatistics& statistics) const override {
-    statistics.compressed += this->compressed_count_;
-    statistics.full_precision += this->active_count_ - this->compressed_count_;
-  }
-
   void plan(Executor& executor, const StepInputs& inputs) override {
     require_exchange_for_shards(executor, inputs);
     exchange_ = &inputs.exchange;

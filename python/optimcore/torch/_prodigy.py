@@ -20,7 +20,6 @@ class Prodigy(Optimizer):
     """
 
     _rule = "Prodigy"
-    _added_options = ("slice_p",)  # Early releases of prodigyopt lack it.
 
     def __init__(
         self,
@@ -54,6 +53,7 @@ class Prodigy(Optimizer):
             for param, key in zip(own["params"], theirs["params"], strict=True):
                 if states.get(key):
                     states[key] = _as_ours(states[key], param, theirs.get("slice_p", 1))
+        # Early releases of prodigyopt lack this option.
         groups = [{"slice_p": 1} | group for group in saved["param_groups"]]
         return saved | {"state": states, "param_groups": groups}
 
