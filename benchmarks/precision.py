@@ -55,6 +55,14 @@ def windows(text: Tensor, starts: Tensor) -> Tensor:
     return text[starts[..., None] + torch.arange(LENGTH + 1, device="cuda")]
 
 
+def held_out_windows(held_out: Tensor) -> Tensor:
+    return windows(held_out, torch.linspace(0, len(held_out) - 2 * LENGTH, 512).long().cuda())
+
+
+def rate_at(number: int) -> float:
+    return LR * min(number / 100, 1 - 0.9 * number / STEPS)
+
+
 def train(
     dtype: Any, make: Callable[..., Any], seed: int, text: Tensor, held_out: Tensor
 ) -> tuple[list[float], float]:
@@ -62,7 +70,7 @@ def train(
     torch.manual_seed(seed)
     model = Transformer(256, LENGTH, 256, 4).to("cuda", dtype)
     batches = windows(text, torch.randint(len(text) - LENGTH, (STEPS, BATCH)).cuda())
-    validation = windows(held_out, torch.linspace(0, len(held_out) - 2 * LENGTH, 512).long().cuda())
+    validation = held_out_windows(held_out)
     batch, lr = batches[0].clone(), torch.zeros((), device="cuda")
     opt = make(model, lr=lr)
     can_capture = not isinstance(opt, muon.TorchMuonAndAdamW)
@@ -81,7 +89,7 @@ def train(
     losses = []
     for number in range(1, STEPS + 1):
         batch.copy_(batches[number - 1])
-        rate = LR * min(number / 100, 1 - 0.9 * number / STEPS)
+        rate = rate_at(number)
         lr.fill_(rate)
         graph.replay()
         if not can_capture:

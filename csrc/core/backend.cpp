@@ -98,5 +98,10 @@ void Backend::synchronize() const {
   }
 }
 
+bool Backend::is_capturing() const {
+  if constexpr (cuda::kBuilt) return is_cuda() && !cuda::identity_unless_capturing(stream());
+  return false;
+}
+
 }  // namespace detail
 }  // namespace optimcore

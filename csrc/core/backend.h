@@ -39,6 +39,8 @@ class Backend {
   /// Within the device, or between it and the host.
   void copy(void* to, const void* from, std::size_t bytes) const;
   void synchronize() const;
+  /// Whether the stream is being captured into a CUDA graph.
+  bool is_capturing() const;
 
   bool has_reduce_hook() const { return static_cast<bool>(context_.reduce); }
 

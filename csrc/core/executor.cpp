@@ -77,9 +77,10 @@ Executor::Block* Executor::fit_workspace(Block Workspace::Contents::* which,
 }
 
 char* Executor::allocate_large(std::size_t bytes) {
-  Block* kept = context().allocate ? nullptr : fit_workspace(&Workspace::Contents::large, bytes);
-  large_memory_ = kept != nullptr ? kept->memory : allocate(bytes);
-  return static_cast<char*>(large_memory_.get());
+  const bool keeps = !context().allocate && large_memory_.empty();
+  Block* kept = keeps ? fit_workspace(&Workspace::Contents::large, bytes) : nullptr;
+  large_memory_.push_back(kept != nullptr ? kept->memory : allocate(bytes));
+  return static_cast<char*>(large_memory_.back().get());
 }
 
 void Executor::commit() {

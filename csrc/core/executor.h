@@ -98,8 +98,8 @@ class Executor : public Backend {
 
   static void check_chunk_count(std::int64_t chunks);
 
-  /// Large scratch, whose address is known before `commit`. A workspace keeps it only if it is not
-  /// from the caller's allocator, which can put it to other uses between calls.
+  /// Large scratch, whose address is known before `commit`. A workspace keeps a call's first, if
+  /// that is not from the caller's allocator, which can put it to other uses between calls.
   char* allocate_large(std::size_t bytes);
 
   void commit();
@@ -182,7 +182,8 @@ class Executor : public Backend {
 
   std::vector<Section> sections_;
   std::list<std::vector<std::uint32_t>> tables_;
-  std::shared_ptr<void> memory_, large_memory_;
+  std::shared_ptr<void> memory_;
+  std::vector<std::shared_ptr<void>> large_memory_;
 };
 
 }  // namespace optimcore::detail

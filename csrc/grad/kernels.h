@@ -1,6 +1,7 @@
 // The kernels and decisions of the gradient operations. Each backend expands these lists.
 #pragma once
 
+#include "grad/arrivals.h"
 #include "grad/batch_kernels.h"
 #include "grad/clip_kernels.h"
 #include "grad/norm_kernels.h"
@@ -28,6 +29,7 @@
   OPTIMCORE_DECIDE(ReportNorm<Sum>)       \
   OPTIMCORE_DECIDE(ReportNorm<MaxAbs>)      \
   OPTIMCORE_DECIDE(ReportEachNorm)        \
+  OPTIMCORE_DECIDE(EstimateNorms)         \
   OPTIMCORE_DECIDE(BlockFactors)          \
   OPTIMCORE_DECIDE(ExampleFactors)        \
   OPTIMCORE_DECIDE(CountClipped)

@@ -13,6 +13,8 @@ struct ClipDecision {
   bool norm_is_given;
   bool skip_nonfinite;
   double max_norm;
+  /// If not null, each entry is clipped and skipped as if this were the sum of all squares.
+  const double* own_squares;
 
   /// Optional places for the results.
   struct Results {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "optim/cuda/fast_path.h"
+#include "optim/cuda/staging.h"
 #include "optim/rule_tables.h"
 
 namespace optimcore::detail {
@@ -14,12 +15,15 @@ class ElementwiseStages : public RuleTables<Rule> {
   void clear(std::size_t expected) override {
     Base::clear(expected);
     kernel_of_.clear();
+    is_staged_.clear();
+    staging_.clear();
     entry_counts_ = {};
   }
 
   void add_idle() override {
     Base::add_idle();
     kernel_of_.push_back(kKernels);
+    is_staged_.push_back(false);
   }
 
   bool add(const ParameterTensors& param) override {
@@ -29,6 +33,7 @@ class ElementwiseStages : public RuleTables<Rule> {
     if (kernel == kGeneral && param.weight.device.is_cuda())
       kernel = fast_path_for<Rule>(this->list_.entries[i], this->compressed_[i]).value_or(kGeneral);
     kernel_of_.push_back(static_cast<std::uint8_t>(kernel));
+    is_staged_.push_back(staging_.take(i, this->list_.entries[i], this->compressed_[i], param));
     ++entry_counts_[kernel];
     return dense;
   }
@@ -42,9 +47,12 @@ class ElementwiseStages : public RuleTables<Rule> {
   void plan(Executor& executor, const StepInputs& inputs) override {
     this->plan_coefficients(executor, inputs);
     for_kernels_in_use([&]<class K>(int number, std::type_identity<K>) {
-      executor.plan_map<K>(passes_[number], this->list_,
-                           [&](std::size_t i) { return kernel_of_[i] == number; });
+      executor.plan_map<K>(passes_[number], this->list_, [&](std::size_t i) {
+        return kernel_of_[i] == number && !is_staged_[i];
+      });
     });
+    staging_.plan(executor, this->list_.entries, this->compressed_,
+                  [&](std::size_t i) { return passes_[kernel_of_[i]].chunk_size; });
   }
 
   void run(Executor& executor, const double* squares, Part /*part*/) override {
@@ -53,15 +61,22 @@ class ElementwiseStages : public RuleTables<Rule> {
   }
 
  protected:
-  void apply(const Executor& executor) const {
+  void apply(const Executor& executor) {
     for_kernels_in_use([&]<class K>(int number, std::type_identity<K>) {
-      const K kernel = this->template kernel<K>();
-      if constexpr (requires { typename K::FixedDTypes; }) {
-        executor.on_cuda([&](auto stream) { cuda::map(kernel, passes_[number], true, stream); });
-      } else {
-        executor.map(kernel, passes_[number], Order::backwards);
-      }
+      launch(executor, this->template kernel<K>(), passes_[number]);
     });
+    const auto step_piece = [&](std::uint32_t i, Pass<Base::kOperands> piece,
+                                const CompressedFor<Rule>* compressed) {
+      for_kernels_in_use([&]<class K>(int number, std::type_identity<K>) {
+        if (number != kernel_of_[i]) return;
+        K kernel = this->template kernel<K>();
+        kernel.coefficients += i;
+        kernel.compressed = compressed;
+        piece.chunk_size = passes_[number].chunk_size;
+        launch(executor, kernel, piece);
+      });
+    };
+    staging_.run(executor, this->prepare_.compressed, step_piece);
   }
 
  private:
@@ -71,6 +86,16 @@ class ElementwiseStages : public RuleTables<Rule> {
   static constexpr int kGeneral = kFastMixes.size();
   static constexpr int kFull = kGeneral + 1;
   static constexpr int kKernels = kFull + 1;
+
+  template <class K>
+  static void launch(const Executor& executor, const K& kernel, const Pass<Base::kOperands>& pass) {
+    if constexpr (requires { typename K::FixedDTypes; }) {
+      if (pass.chunk_count > 0)
+        executor.on_cuda([&](auto stream) { cuda::map(kernel, pass, true, stream); });
+    } else {
+      executor.map(kernel, pass, Order::backwards);
+    }
+  }
 
   template <class Use>
   void for_kernels_in_use(Use use) const {
@@ -85,6 +110,8 @@ class ElementwiseStages : public RuleTables<Rule> {
   }
 
   std::vector<std::uint8_t> kernel_of_;  ///< For each entry.
+  std::vector<bool> is_staged_;
+  StagedPieces<Rule> staging_;
   std::array<std::size_t, kKernels> entry_counts_{};
   std::array<Pass<Base::kOperands>, kKernels> passes_{};
 };

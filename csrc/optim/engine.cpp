@@ -1,5 +1,6 @@
 #include "optim/engine.h"
 
+#include "core/pinned.h"
 #include "grad/norm_kernels.h"
 #include "optim/stages.h"
 #include "optim/validation.h"
@@ -22,6 +23,7 @@ void Engine::begin() {
   labels_.clear();
   selected_.clear();
   exchange_ = nullptr;
+  squares_.reset();
 }
 
 std::uint32_t Engine::add_group(const Hyperparameters& group, std::size_t label) {
@@ -79,19 +81,29 @@ void Engine::step(Checker& check, const StepOptions& options, const Context& con
   Executor executor(check.device(), context);
   Pass<kPair> measure{};
   Sums squares{};
-  if (measures) executor.plan_reduce<Measure<SumSquares>>(measure, squares, gradients_);
+  if (measures && squares_) {
+    check.like({"squares"}, *squares_, {std::ssize(selected_)}, DType::float64);
+    squares.per_entry = static_cast<double*>(squares_->data);
+    measure.entry_count = static_cast<std::uint32_t>(selected_.size());
+    if (part == Part::early) inputs.clip.own_squares = squares.per_entry;
+  }
+  if (measures && !squares_)
+    executor.plan_reduce<Measure<SumSquares>>(measure, squares, gradients_);
   for (const RuleStages& rule : rules_) {
     rule.stages->plan(executor, inputs);
     inputs.clip.results = {};  // Every rule comes to the same decision, and the first reports it.
   }
   executor.commit();
-  if (measures) executor.reduce(Measure<SumSquares>{}, measure, squares);
+  // With squares that are given, the pass has no chunks, and only combines shards.
+  if (measures && inputs.clip.own_squares == nullptr)
+    executor.reduce(Measure<SumSquares>{}, measure, squares);
   for (const RuleStages& rule : rules_) rule.stages->run(executor, squares.per_entry, part);
 }
 
 bool Engine::reuse_plan(Checker& check, const StepOptions& options) {
   const auto first = std::ranges::find_if(selected_, [](Selected s) { return s.group != kIdle; });
-  if (stale_ || first == selected_.end() || selected_ != planned_) return false;
+  // Pinned memory may have been freed, and its address used again for memory that is not.
+  if (stale_ || offloads_ || first == selected_.end() || selected_ != planned_) return false;
   if (group_statistics_.size() != groups_.size() * declarations_[0]->state.group_statistics.size())
     return false;
   check.floating({"params", first->position}, records_[first->position].weight.view());
@@ -152,6 +164,7 @@ void Engine::check_group_state(Checker& check, AliasCheck& aliasing) {
 
 void Engine::make_plan(Checker& check, const StepOptions& options, Part part) {
   stale_ = true;
+  offloads_ = false;
   choose_stages();
   gradients_.clear(selected_.size());
   gradient_memory_.assign(selected_.size(), {});
@@ -174,6 +187,8 @@ void Engine::make_plan(Checker& check, const StepOptions& options, Part part) {
     const Tensor grad = param.grad.view();
     const auto update = param.update.layout ? std::optional(param.update.view()) : std::nullopt;
     check_state(check, aliasing, position, param, param.shard_.get(), state);
+    const bool offloads = declarations_[group]->state.offloads && weight.device.is_cuda();
+    offloads_ = offloads_ || offloads;
     gradient_memory_[i] = interval_of(grad);
     gradients_.add({&grad}, AxisOrder(weight));
     for (const RuleStages& rule : rules_) {
@@ -184,7 +199,7 @@ void Engine::make_plan(Checker& check, const StepOptions& options, Part part) {
       // The norm reads a gradient as the rule does, which fixes the order of its sum.
       gradients_.entries.back().dense =
           rule.stages->add({check, position, group, weight, grad, update ? &*update : nullptr,
-                            *param.slots, state, param.shard_.get()});
+                            *param.slots, state, param.shard_.get(), offloads && is_pinned(grad)});
     }
   }
   group_statistics_.clear();

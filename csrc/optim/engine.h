@@ -47,9 +47,12 @@ struct ParameterRecord {
 /// rule with a trust ratio, the first part ends once the hook has seen the sums, and the second
 /// starts with the hook supplying them. Each counts a step.
 ///
+/// An `early` part steps some parameters ahead of the call that ends their step, so groups do not
+/// count it.
+///
 /// The last two are no steps: they switch a schedule-free rule's `Mode`. Each weight is then bound
 /// as its own gradient, and group state is not needed.
-enum class Part : std::uint8_t { whole, first, second, to_train, to_eval };
+enum class Part : std::uint8_t { whole, first, second, early, to_train, to_eval };
 
 constexpr bool is_switch(Part part) { return part == Part::to_train || part == Part::to_eval; }
 
@@ -106,6 +109,11 @@ class Engine {
   /// For rules that need whole tensors of shards. It holds until the next `begin`.
   void set_exchange(Exchange exchange) { exchange_ = std::move(exchange); }
 
+  /// A float64 vector with an entry for each selected parameter, in place of measuring gradients:
+  /// this rank's sum of squares, which the reduce hook overwrites. In an `early` part it is the
+  /// square of the whole norm for that parameter to go by. It holds until the next `begin`.
+  void set_squares(const Tensor& squares) { squares_ = squares; }
+
   /// Adds a parameter, whose weight is bound, to the step. Returns whether its slots are new.
   bool select(Checker& check, std::size_t position, std::uint32_t group) {
     const ParameterRecord& param = records_[position];
@@ -126,6 +134,8 @@ class Engine {
   void step(Checker& check, const StepOptions& options, const Context& context,
             Part part = Part::whole);
 
+  /// Whether the last step had any state on the host.
+  bool offloads() const { return offloads_; }
   /// The state that a valid weight needs.
   std::shared_ptr<const Slots> slots_for(const Hyperparameters& group, const Tensor& weight);
   StepStatistics statistics() const;
@@ -165,10 +175,12 @@ class Engine {
   std::vector<std::size_t> labels_;
   std::vector<Selected> selected_;
   Exchange exchange_;
+  std::optional<Tensor> squares_;
 
   // The plan, and what it was made for.
   bool stale_ = true;
   bool gradients_moved_ = false;
+  bool offloads_ = false;
   std::vector<Selected> planned_;
   std::vector<RuleStages> rules_;
   std::vector<double*> group_statistics_;

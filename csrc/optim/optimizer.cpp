@@ -50,7 +50,10 @@ Optimizer<Options>::Optimizer(std::span<const Tensor> weights, std::vector<Optio
   const detail::Backend backend(check.device(), context_);
   memory_ = context_.allocate ? backend.allocate(bytes) : backend.allocate_lasting(bytes);
   block_ = view(memory_.get(), DType::int8, {static_cast<std::int64_t>(bytes)}, check.device());
-  state.extend(slots, block_);
+  const detail::PinnedBlock pinned = state.pinned_block_for(slots, check.device());
+  pinned_memory_ = pinned.memory;
+  pinned_block_ = pinned.tensor;
+  state.extend(slots, block_, pinned_block_);
   for (std::size_t i = 0; i < params_.size(); ++i) {
     params_[i].step = static_cast<std::int64_t*>(state.tensor(i, 0).data);
     for (std::size_t k = 1; k < slots[i]->size(); ++k)
@@ -85,7 +88,7 @@ void Optimizer<Options>::reset() {
     weights.push_back(param.value);
     averages.push_back(*param.ema);
   }
-  detail::start_state({&block_, 1}, weights, averages, context_);
+  detail::start_state(std::array{block_, pinned_block_}, weights, averages, context_);
   mode_ = Mode::train;
 }
 

@@ -73,6 +73,8 @@ std::vector<Field> fields_of() {
   field("state_dtype", o.storage.state_dtype, std::array{"float32", "bfloat16", "int8"},
         NoneIsFirst{});
   field("ema_decay", o.storage.ema_decay, kFraction);
+  // To the core "all" is "state". Moving gradients is up to the front end.
+  field("offload", o.storage.offload, std::array{"none", "state", "all"}, NoneIsFirst{});
   return field.fields;
 }
 
@@ -89,6 +91,7 @@ void declare_state(const Hyperparameters& group, StateDeclaration& out) {
   out.weight_update = o.storage.weight_update;
   out.state_dtype = o.storage.state_dtype;
   out.has_average = o.storage.ema_decay.has_value();
+  out.offloads = o.storage.offload != Offload::none;
   out.uses_count = Rule::kUsesCount;
   out.least_rank = Rule::least_rank(o);
 }

@@ -42,16 +42,14 @@ class RuleTables : public Stages {
     for (std::size_t k = 0; k < param.slots.size(); ++k) {
       const StateSlot& slot = param.slots[k];
       const Tensor& tensor = param.state[k];
+      if (const int operand = operand_of(slot); operand >= 0) operands[operand] = &tensor;
       switch (slot.role) {
         case Role::count:
           params_.back() = {static_cast<std::int64_t*>(tensor.data), param.group, param.position};
           break;
-        case Role::master: operands[kMaster] = &tensor; break;
-        case Role::average: operands[kAverage] = &tensor; break;
-        case Role::moment:
-          operands[kMoment + slot.number] = &tensor;
-          stored.encodings[slot.number] = slot.encoding;
-          break;
+        case Role::master:
+        case Role::average: break;
+        case Role::moment: stored.encodings[slot.number] = slot.encoding; break;
         case Role::scales:
           stored.scales[slot.number] = static_cast<std::uint16_t*>(tensor.data);
           break;

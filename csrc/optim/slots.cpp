@@ -19,6 +19,12 @@ const char* scales_name(int number) {
   return kNames.at(number);
 }
 
+/// Counts, scalars and the factors of a matrix are too small to offload, and are read many times.
+static bool is_large(const StateSlot& slot) {
+  if (slot.role != Role::statistic) return slot.role != Role::count;
+  return slot.spec.shape == weight_shape || slot.spec.shape == flat_slice_shape;
+}
+
 Slots slots_for(const StateDeclaration& declaration, const Tensor& weight) {
   const DType real = compute_dtype(weight.dtype);
   const auto shaped = [&](DType dtype, const Dims& shape) {
@@ -62,6 +68,10 @@ Slots slots_for(const StateDeclaration& declaration, const Tensor& weight) {
     slots.push_back({spec, Role::statistic, k, {}, layout});
   }
   if (declaration.has_average) add_optional("ema", Role::average, real);
+  for (StateSlot& slot : slots) {
+    slot.is_offloaded = declaration.offloads && weight.device.is_cuda() && is_large(slot);
+    if (slot.is_offloaded) slot.layout.device = Device::cpu();
+  }
   return slots;
 }
 

@@ -55,6 +55,7 @@ struct StateDeclaration {
   WeightUpdate weight_update = WeightUpdate::master;
   StateDType state_dtype = StateDType::float32;
   bool has_average = false;
+  bool offloads = false;
   /// False if the formula asks no more of the count than whether it is 1.
   bool uses_count = true;
   /// Weights of a lower rank follow the rule's fallback.
@@ -71,8 +72,10 @@ struct StateSlot {
   /// Which of the rule's moments or statistics it is. Scales have their moment's number.
   int number = 0;
   Encoding encoding = Encoding::full;
-  /// The shape, the dtype and the fastest strides, without memory.
+  /// The shape, the dtype, the device and the fastest strides, without memory.
   Tensor layout;
+  /// Its weight is on a GPU, and it is in pinned host memory.
+  bool is_offloaded = false;
 
   /// Whether its axes are its weight's, so that it is sharded with that.
   bool follows_weight() const {

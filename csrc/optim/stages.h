@@ -20,6 +20,7 @@ struct ParameterTensors {
   const Slots& slots;
   std::span<const Tensor> state;  ///< One for each slot.
   const Shard* shard;
+  bool grad_is_pinned;  ///< It lies on the host, where the GPU can read it.
 };
 
 /// What changes from one step to the next.

@@ -2,6 +2,7 @@
 
 #include "core/backend.h"
 #include "core/layout.h"
+#include "core/pinned.h"
 #include "optimcore/batches.h"
 
 namespace optimcore::detail {
@@ -48,24 +49,36 @@ std::size_t PackedState::room(const StateSlot& slot) const {
   return round_up(bytes_of(slot.layout), kSlotAlignment);
 }
 
-std::size_t PackedState::bytes_for(SlotLists slots) const {
-  std::size_t bytes = 2 * kSlotAlignment;  // For aligning the start, and for the step count.
+std::size_t PackedState::room(SlotLists slots, bool offloaded) const {
+  std::size_t bytes = 0;
   for (const auto& own : slots) {
-    for (const StateSlot& slot : *own) bytes += room(slot);
+    for (const StateSlot& slot : *own) bytes += slot.is_offloaded == offloaded ? room(slot) : 0;
   }
   return bytes;
 }
 
-void PackedState::extend(SlotLists params, const Tensor& block, SlotLists groups) {
+std::size_t PackedState::bytes_for(SlotLists slots) const {
+  return room(slots, false) +
+         2 * kSlotAlignment;  // For aligning the start, and for the step count.
+}
+
+PinnedBlock PackedState::pinned_block_for(SlotLists slots, Device gpu) const {
+  const std::size_t bytes = room(slots, true);
+  const std::shared_ptr<void> memory = bytes > 0 ? allocate_pinned(bytes, gpu) : nullptr;
+  return {memory, view(memory.get(), DType::int8, {static_cast<std::int64_t>(bytes)})};
+}
+
+void PackedState::extend(SlotLists params, const Tensor& block, const Tensor& pinned,
+                         SlotLists groups) {
   char* next = static_cast<char*>(block.data);
   next += -reinterpret_cast<std::uintptr_t>(next) % kSlotAlignment;
   if (params_.empty()) step_count_ = view(next, DType::int64, {}, block.device);
-  next += kSlotAlignment;
+  std::array places = {next + kSlotAlignment, static_cast<char*>(pinned.data)};
   // In the order in which a step checks them, which keeps its aliasing check cheap.
   const auto place = [&](SlotLists lists, std::vector<Placed>& owners) {
     for (const auto& own : lists) {
-      owners.push_back({own, next});
-      for (const StateSlot& slot : *own) next += room(slot);
+      owners.push_back({own, places});
+      for (const StateSlot& slot : *own) places[slot.is_offloaded] += room(slot);
     }
   };
   place(params, params_);
@@ -75,8 +88,9 @@ void PackedState::extend(SlotLists params, const Tensor& block, SlotLists groups
 Tensor PackedState::tensor(std::size_t position, std::size_t k) const {
   const Slots& own = slots(position);
   Tensor tensor = own.at(k).layout;
-  char* data = placed(position).data;
-  for (std::size_t j = 0; j < k; ++j) data += room(own[j]);
+  char* data = placed(position).data[own[k].is_offloaded];
+  for (std::size_t j = 0; j < k; ++j)
+    data += own[j].is_offloaded == own[k].is_offloaded ? room(own[j]) : 0;
   if (room(own[k]) > 0) tensor.data = data;
   return tensor;
 }
@@ -84,9 +98,15 @@ Tensor PackedState::tensor(std::size_t position, std::size_t k) const {
 void start_state(std::span<const Tensor> blocks, std::span<const Tensor> weights,
                  std::span<const Tensor> averages, const Context& context) {
   const Backend backend(blocks[0].device, context);
-  for (const Tensor& block : blocks) backend.fill_zero(block.data, bytes_of(block));
-  for (const Tensor& average : averages) backend.fill_zero(average.data, bytes_of(average));
-  if (!averages.empty()) accumulate_grads(weights, averages, 1, context);
+  for (const Tensor& block : blocks) {
+    if (block.size() > 0) backend.fill_zero(block.data, bytes_of(block));
+  }
+  std::vector<Tensor> in_reach(averages.begin(), averages.end());
+  for (Tensor& average : in_reach) {
+    average.device = backend.device();
+    backend.fill_zero(average.data, bytes_of(average));
+  }
+  if (!averages.empty()) accumulate_grads(weights, in_reach, 1, context);
 }
 
 }  // namespace optimcore::detail

@@ -66,6 +66,7 @@ struct PrepareStep : Decision {
 
   OPTIMCORE_DEVICE_INLINE void operator()(double squares, std::uint32_t entry) const {
     if (counters != nullptr) counters[1 + entry] = 0;
+    if (clip.own_squares != nullptr) squares = clip.own_squares[entry];
     const ParameterMetadata param = params[entry];
     TensorCoefficients<Rule>& own = coefficients[entry];
     own.idle = param.count == nullptr || clip.skips(squares);

@@ -24,6 +24,16 @@ inline constexpr int kUpdate = kMoment + kMomentCount<Rule>;
 template <class Rule>
 inline constexpr int kStepOperands = kUpdate<Rule> + 1;
 
+/// -1 for a slot that is no operand.
+inline int operand_of(const StateSlot& slot) {
+  switch (slot.role) {
+    case Role::master: return kMaster;
+    case Role::average: return kAverage;
+    case Role::moment: return kMoment + slot.number;
+    default: return -1;
+  }
+}
+
 /// The weight's full value, whether or not it has a master.
 template <class At>
 OPTIMCORE_DEVICE_INLINE typename At::V load_any_weight(const At& at) {

@@ -1,5 +1,7 @@
 #include "optim/validation.h"
 
+#include "core/pinned.h"
+
 namespace optimcore::detail {
 namespace {
 
@@ -43,7 +45,8 @@ void check_state(Checker& check, AliasCheck& aliasing, std::size_t position,
     const Name name{"params", position, slot.spec.name};
     if (param.state[k].layout == nullptr)
       check.fail(name, "is needed for this dtype and these options, but is missing");
-    const Tensor& tensor = state.emplace_back(param.state[k].view());
+    const Tensor& tensor = state.emplace_back(
+        slot.is_offloaded ? mapped(check, name, param.state[k].view()) : param.state[k].view());
     // The scales of a shard are padded to the size of the largest shard's.
     const bool padded =
         slot.role == Role::scales && shard != nullptr && tensor.size() >= slot.layout.size();

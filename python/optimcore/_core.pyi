@@ -65,6 +65,12 @@ def group_norm_backward(
     wants_dx: bool,
     /,
 ) -> tuple[t.Array, t.Array | None, t.Array | None]: ...
+def measure_gradients(
+    grads: list[t.Array], reduce: _Reduce, arrivals: tuple[Any, ...] | None, /
+) -> t.Array: ...
+def pinned_zeros(
+    shape: Sequence[int], strides: Sequence[int], dtype: str, gpu: int, /
+) -> tuple[Buffer, Buffer]: ...
 def xla_handler(on_cuda: bool, replayable: bool, /) -> object: ...
 def xla_dry_run(
     operation: str,
@@ -111,6 +117,7 @@ class Accumulator:
 
 class Part:
     whole: Part
+    early: Part
     to_train: Part
     to_eval: Part
 
@@ -168,6 +175,7 @@ class TorchOptimizer:
         skip_if: object,
         shard_group: object,
         part: Part,
+        squares: t.Array | None,
         /,
     ) -> tuple[t.Array | None, t.Array] | None: ...
     def mark_unfitted(self) -> None: ...

@@ -183,6 +183,11 @@ class Optimizer:
         values = dict(self._defaults)
         for group in lineage:
             values.update(group._values)
+        if values["offload"] == "all":
+            raise ValueError(
+                f"{self._rule}: offload='all' takes gradients from torch's backward pass, so it "
+                "needs optimcore.torch. Use offload='state'"
+            )
         return values
 
     def _resolved(self, position: int) -> dict[str, Any]:

@@ -17,6 +17,7 @@ class Options(TypedDict, total=False):
     state_dtype: Literal["float32", "bfloat16", "int8"] | None
     seed: int
     ema_decay: Number | None
+    offload: Literal["state", "all"] | None
 
 
 DEFAULTS: dict[str, Any] = {
@@ -27,6 +28,7 @@ DEFAULTS: dict[str, Any] = {
     "state_dtype": None,
     "seed": 0,
     "ema_decay": None,
+    "offload": None,
 }
 #: These hold for all groups.
 SHARED = ("max_grad_norm", "skip_nonfinite", "seed")

@@ -32,6 +32,8 @@ class Slot(NamedTuple):
     follows_weight: bool
     #: Such a statistic has length 1 for these axes.
     summed_axes: Shape
+    #: Whether it is in pinned host memory, while its weight is on a GPU.
+    is_offloaded: bool
 
 
 def as_slots(described: Iterable[tuple[Any, ...]]) -> list[Slot]:

@@ -1,5 +1,6 @@
 """optimcore inside Hugging Face's Trainer."""
 
+import contextlib
 import inspect
 import math
 from collections import defaultdict
@@ -13,6 +14,8 @@ from . import _core
 from . import torch as _optimizers
 from ._types import Array
 from .torch._adafactor import TransformersAdafactor as Adafactor
+from .torch._backward import InBackward
+from .torch._measuring import Clip
 from .torch._optimizer import Optimizer
 
 __all__ = ["Adafactor", "attach"]
@@ -26,7 +29,14 @@ _CLIPPING_METHODS = ("_clip_grad_norm", "_get_grad_norm")
 _PLAIN_DISTRIBUTIONS = ("NO", "MULTI_CPU", "MULTI_GPU")
 
 
-def attach(trainer: _Trainer, optimizer: str | type = "AdamW", **options: Any) -> _Trainer:
+def attach(
+    trainer: _Trainer,
+    optimizer: str | type = "AdamW",
+    *,
+    in_backward: bool = False,
+    clip: Clip = None,
+    **options: Any,
+) -> _Trainer:
     """Have `trainer` train with one of optimcore's optimizers, and return it.
 
     The learning rate, betas, epsilon, decay groups and `max_grad_norm` come from the trainer's
@@ -38,7 +48,9 @@ def attach(trainer: _Trainer, optimizer: str | type = "AdamW", **options: Any) -
         trainer: A `transformers.Trainer` or any subclass, which has no optimizer yet.
         optimizer: A class of `optimcore.torch`, or its name. But "Adafactor" is this module's, with
             `scale_parameter` and `relative_step` off, as the trainer's own is.
-        **options: More arguments for that class, such as `state_dtype`.
+        in_backward: Step during the last backward pass of each step, and free the gradients.
+        clip: How that applies `max_grad_norm`: "running" or "per_tensor".
+        **options: More arguments for that class, such as `state_dtype` or `offload`.
     """
     named = vars(_optimizers) | {"Adafactor": Adafactor}
     cls: Any = named.get(optimizer) if isinstance(optimizer, str) else optimizer
@@ -52,13 +64,18 @@ def attach(trainer: _Trainer, optimizer: str | type = "AdamW", **options: Any) -
     if trainer.is_deepspeed_enabled and (schema.needs_whole_tensors or schema.needs_all_tensors):
         raise ValueError(f"attach: {cls._rule} needs whole tensors, which DeepSpeed flattens")
     # Bad options are refused now, and not once training starts.
-    cls([torch.zeros(1)], **_hyperparameters(cls, trainer.args) | options)
-
-    trainer.remove_callback(_ClipInStep)
-    for name in _CLIPPING_METHODS:  # Those of an earlier call.
-        if isinstance(getattr(vars(trainer).get(name), "__self__", None), _ClipInStep):
-            delattr(trainer, name)
+    trial = cls([torch.zeros(1)], **_hyperparameters(cls, trainer.args) | options)
     clipping = _ClipInStep(trainer, options)
+    frees_gradients = in_backward or options.get("offload") == "all"
+    if frees_gradients:
+        _check_can_free_gradients(trainer)
+    if in_backward:
+        clipping.adopt(trial).max_grad_norm = clipping.limit()
+        trial.step_in_backward(clip).remove()
+    elif clip is not None:
+        raise ValueError("attach: clip is for in_backward=True. Without that, clipping is exact")
+
+    _undo_earlier_call(trainer)
 
     class Deferred(torch.optim.Optimizer):
         """It reads the trainer's arguments only when training starts, as a search changes them."""
@@ -71,7 +88,33 @@ def attach(trainer: _Trainer, optimizer: str | type = "AdamW", **options: Any) -
     trainer.optimizer_cls_and_kwargs = Deferred, {}
     if _can_take_over_clipping(trainer):
         clipping.install()
+    if frees_gradients:
+        _FreeInBackward(trainer, clipping, in_backward, clip).install()
     return trainer
+
+
+def _is_ours(method: Any) -> bool:
+    return isinstance(getattr(method, "__self__", None), _ClipInStep | _FreeInBackward)
+
+
+def _undo_earlier_call(trainer: Any) -> None:
+    trainer.remove_callback(_ClipInStep)
+    trainer.remove_callback(_FreeInBackward)
+    for name in (*_CLIPPING_METHODS, "training_step"):
+        if _is_ours(vars(trainer).get(name)):
+            delattr(trainer, name)
+
+
+def _check_can_free_gradients(trainer: Any) -> None:
+    if not _can_take_over_clipping(trainer):
+        problem = "this trainer reads the gradients itself, as under DeepSpeed and FSDP1"
+    elif trainer.accelerator.scaler is not None:
+        problem = "fp16's GradScaler must see them. Use bf16"
+    elif trainer.args.world_size > 1 and not trainer.is_fsdp_enabled:
+        problem = "DDP averages them only afterwards. Use FSDP2"
+    else:
+        return
+    raise ValueError(f"attach: in_backward and offload='all' free gradients early, but {problem}")
 
 
 def _hyperparameters(cls: Any, args: Any) -> dict[str, Any]:
@@ -106,6 +149,8 @@ def _divided_for_muon(groups: list[dict[str, Any]], model: Any) -> list[dict[str
 def _can_take_over_clipping(trainer: Any) -> bool:
     for name in _CLIPPING_METHODS:
         method = getattr(trainer, name, None)
+        if _is_ours(method):
+            continue
         if (
             method is None
             or getattr(method, "__func__", None) is not vars(transformers.Trainer)[name]
@@ -136,34 +181,81 @@ class _ClipInStep(transformers.TrainerCallback):
         self._made, self._own_limit = optimizer, optimizer.max_grad_norm
         return optimizer
 
-    def _optimizer(self) -> Optimizer | None:
+    def optimizer(self) -> Optimizer | None:
         """None if a subclass or the user has put another in its place, or around it."""
         found = self._trainer.optimizer
         while isinstance(found, AcceleratedOptimizer):
             found = found.optimizer
         return self._made if found is self._made else None
 
-    def _limit(self) -> float:
+    def limit(self) -> float:
         """Infinity for none, because the trainer logs a norm even then."""
         trainers = 0 if "max_grad_norm" in self._options else self._trainer.args.max_grad_norm
         return min(trainers if trainers > 0 else math.inf, self._own_limit or math.inf)
 
+    def set_limit(self, optimizer: Optimizer) -> None:
+        if optimizer.max_grad_norm != self.limit():  # A checkpoint may have brought another.
+            optimizer.max_grad_norm = self.limit()
+
     def clip(self, model: Any) -> Array | None:
-        return self._clip(model) if self._optimizer() is None else None
+        return self._clip(model) if self.optimizer() is None else None
 
     def norm(self, model: Any, grad_norm: Array | None = None) -> Array:
         """The trainer asks before the step but logs after it, so this is filled in later."""
-        if (optimizer := self._optimizer()) is None:
+        if (optimizer := self.optimizer()) is None:
             return self._measure(model, grad_norm)
-        if optimizer.max_grad_norm != self._limit():  # A checkpoint may have brought another.
-            optimizer.max_grad_norm = self._limit()
+        self.set_limit(optimizer)
         self._trainer.accelerator.unscale_gradients()  # Callbacks expect that, under float16.
         optimizer.last_step = None
         self._norm = torch.full((), math.nan, device="cpu")
         return self._norm
 
     def on_optimizer_step(self, *_: Any, **__: Any) -> None:
-        optimizer = self._optimizer()
+        optimizer = self.optimizer()
         # After an overflow GradScaler does not call the step at all.
         if self._norm is not None and optimizer is not None and optimizer.last_step is not None:
             self._norm.data = optimizer.last_step.grad_norm
+
+
+class _FreeInBackward(transformers.TrainerCallback):
+    """Has the optimizer take gradients during the trainer's backward passes."""
+
+    def __init__(self, trainer: Any, clipping: _ClipInStep, steps: bool, clip: Clip) -> None:
+        self._trainer, self._clipping, self._steps, self._clip = trainer, clipping, steps, clip
+        self._handle: InBackward | None = None
+
+    def install(self) -> None:
+        self._training_step = self._trainer.training_step
+        self._trainer.training_step = self.training_step
+        self._trainer.add_callback(self)
+
+    def _optimizer(self) -> Optimizer:
+        if (optimizer := self._clipping.optimizer()) is None:
+            raise RuntimeError(
+                "attach: in_backward and offload='all' need the trainer to step the attached "
+                "optimizer itself, but another has taken its place"
+            )
+        return optimizer
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.on_train_end()
+        optimizer = self._optimizer()
+        optimizer.zero_grad()  # The trainer clears only the model's, after an error in a last run.
+        self._clipping.set_limit(optimizer)
+        if self._steps:
+            self._handle = optimizer.step_in_backward(self._clip)
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        if self._handle is not None:
+            self._handle.remove()
+
+    def training_step(self, *arguments: Any, **options: Any) -> Any:
+        optimizer = self._optimizer()
+        self._clipping.set_limit(optimizer)
+        is_last = self._trainer.accelerator.sync_gradients
+        try:
+            with contextlib.nullcontext() if is_last else optimizer.accumulating():
+                return self._training_step(*arguments, **options)
+        except BaseException as error:
+            optimizer._gradient_hooks().explain(error)
+            raise

@@ -30,3 +30,33 @@ TEST_CASE("int8 state and the average at ragged lengths") {
     CHECK(near(average, std::vector(size, -2.0)));
   }
 }
+
+// On a GPU the longer lengths pass through the staging buffers, and the last in several pieces.
+TEST_CASE("offloaded state gives the same bits") {
+  for (const std::int64_t size : {37, (1 << 18) + 8, 3'000'013}) {
+    std::vector<float> values(size);
+    for (std::int64_t i = 0; i < size; ++i) values[i] = std::sin(static_cast<float>(i));
+    const auto train = [&](oc::Offload offload) {
+      const Array<float> weight(values), grad(values);
+      const oc::Storage storage{
+          .state_dtype = oc::StateDType::int8, .ema_decay = 0.5, .offload = offload};
+      oc::AdamW optimizer(std::vector{weight.view()}, {.lr = 0.1, .storage = storage});
+      for (int step = 0; step < 2; ++step) optimizer.step(std::vector{grad.view()});
+      const oc::Tensor average = optimizer.parameters()[0].ema.value_or(oc::Tensor{});
+      CHECK(average.device == (offload == oc::Offload::none ? device() : oc::Device::cpu()));
+      std::vector<float> found = weight.values();
+      found.resize(2 * size);
+      copy(found.data() + size, average.data, size * sizeof(float));
+      return found;
+    };
+    CHECK(train(oc::Offload::state) == train(oc::Offload::none));
+  }
+}
+
+TEST_CASE("offloaded state must be pinned") {
+  if (!device().is_cuda()) return;
+  const Weight weight({1}, {1});
+  const oc::Parameter param = weight.parameter();
+  const oc::AdamWOptions options{.storage = {.offload = oc::Offload::state}};
+  CHECK(throws<oc::ValueError>("pinned host memory", [&] { oc::step({&param, 1}, options); }));
+}

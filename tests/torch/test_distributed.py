@@ -38,3 +38,12 @@ def test_a_mesh_of_two_axes(tmp_path, cases):
 @rules
 def test_three_ranks_that_share_a_gpu(tmp_path, cases):
     launch("placements", "cuda", tmp_path, 3, cases)
+
+
+def test_stepping_in_backward_on_two_gloo_ranks(tmp_path):
+    launch("all_cases", "cpu", tmp_path, 2, "backward")
+
+
+@needs_gpu
+def test_stepping_in_backward_and_offloading_under_nccl(tmp_path):
+    launch("all_cases", "cuda", tmp_path, 1, "backward")

@@ -199,3 +199,57 @@ def test_an_optimizers_subclass_gets_the_betas_and_keeps_a_lower_limit(tmp_path)
     trainer.train()
     expected = {"betas": (0.8, 0.999), "eps": 1e-3, "max_grad_norm": 0.01}
     assert expected.items() <= trainer.optimizer.param_groups[0].items()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"in_backward": True},
+        {"offload": "all"},
+        {"in_backward": True, "offload": "all"},
+        {"in_backward": True, "optimizer": "AdamWScheduleFree", "offload": "state"},
+    ],
+    ids=str,
+)
+def test_freeing_gradients_early_changes_no_result(tmp_path, device, options):
+    arguments = {"max_grad_norm": 0 if "in_backward" in options else 0.05}
+    rule = options.get("optimizer", "AdamW")
+    expected = outcome(attach(make(tmp_path / "plain", device, **arguments), rule))
+    for folder, resume in (("ours", None), ("resumed", tmp_path / "ours")):
+        trainer = attach(attach(make(tmp_path / folder, device, **arguments), **options), **options)
+        held = []
+
+        class Watcher(transformers.TrainerCallback):
+            def on_pre_optimizer_step(self, *_, model, held=held, **__):
+                held.extend(param.grad is not None for param in model.parameters())
+
+        trainer.add_callback(Watcher)
+        logs, weights = outcome(trainer, resume)
+        assert_close(logs, expected[0])
+        assert_close(weights, expected[1], rtol=0, atol=0)
+        assert set(held) == {device == "cpu" and "in_backward" not in options}
+
+
+def test_a_running_clip_resumes_and_stays_near_the_stock_trainer(tmp_path, device):
+    stock = outcome(make(tmp_path / "stock", device))
+    first, resumed = (
+        outcome(attach(make(tmp_path / folder, device), in_backward=True, clip="running"), resume)
+        for folder, resume in (("ours", None), ("resumed", tmp_path / "ours"))
+    )
+    assert_close(resumed, first, rtol=0, atol=0)
+    assert_close(first[0], stock[0], rtol=0.05, atol=0)
+
+
+def test_what_cannot_free_gradients_early_is_refused(tmp_path):
+    class OwnClipping(transformers.Trainer):
+        def _clip_grad_norm(self, model):
+            return super()._clip_grad_norm(model)
+
+    with pytest.raises(ValueError, match="needs clip='running'"):
+        attach(make(tmp_path), in_backward=True)
+    with pytest.raises(ValueError, match="clip is for in_backward"):
+        attach(make(tmp_path), clip="running")
+    with pytest.raises(ValueError, match="needs all gradients"):
+        attach(make(tmp_path), "Prodigy", in_backward=True, clip="running")
+    with pytest.raises(ValueError, match="reads the gradients itself"):
+        attach(make(tmp_path, kind=OwnClipping), offload="all")

@@ -4,6 +4,7 @@
 
 #include "core/backend.h"
 #include "core/layout.h"
+#include "core/pinned.h"
 
 namespace optimcore::bindings {
 
@@ -146,6 +147,13 @@ Result Call::empty(Tensor layout) {
     detail::ask_for_huge_pages(result.tensor.data, layout.size() * size_of(layout.dtype));
   }
   return result;
+}
+
+Result Call::pinned(const Tensor& layout) const {
+  Buffer buffer{detail::allocate_pinned(detail::bytes_of(layout), device_), layout};
+  buffer.tensor.data = buffer.memory.get();
+  const py::module_ library = py::module_::import(libraries_[0]->is_torch ? "torch" : "numpy");
+  return {library.attr("from_dlpack")(buffer), buffer.tensor};
 }
 
 void* Call::stream_of(const ArrayKind& kind) const {

@@ -74,6 +74,8 @@ class Call {
   /// Uninitialised, with the shape, dtype and strides of `layout`.
   Result empty(Tensor layout);
   Result empty(DType dtype, const Dims& shape = {});
+  /// Zeros in pinned host memory: a torch tensor if torch leads, and otherwise a numpy array.
+  Result pinned(const Tensor& layout) const;
 
   /// Calls `work` without the GIL, in order with the other work on the arrays.
   void run(const std::function<void(const Context&)>& work);

@@ -2,7 +2,14 @@
 
 #include <pybind11/stl.h>
 
+#include "core/backend.h"
+
 namespace optimcore::bindings {
+
+void finish_transfers(Device device, const Context& context) {
+  const detail::Backend backend(device, context);
+  if (!backend.is_capturing()) backend.synchronize();
+}
 
 void EngineAdapter::read_and_bind(Call& call, CachedTensor& cached, py::handle array, Use use,
                                   Name name) {
@@ -41,12 +48,19 @@ Result EngineAdapter::skip_flag(Call& call, bool can_skip) {
 }
 
 py::tuple EngineAdapter::step(Call& call, StepOptions options, DType norm_dtype, Part part) {
+  if (part == Part::early) {
+    call.run([&](const Context& context) { engine.step(call.check(), options, context, part); });
+    return py::make_tuple(py::none(), py::none());
+  }
   std::optional<Result> norm;
   if (options.max_grad_norm || options.skip_nonfinite)
     options.norm_out = norm.emplace(call.empty(norm_dtype)).tensor;
   const Result skipped = skip_flag(call, options.skip_nonfinite || options.skip_if);
   options.skipped_out = static_cast<bool*>(skipped.tensor.data);
-  call.run([&](const Context& context) { engine.step(call.check(), options, context, part); });
+  call.run([&](const Context& context) {
+    engine.step(call.check(), options, context, part);
+    if (engine.offloads()) finish_transfers(call.device(), context);
+  });
   return py::make_tuple(norm ? call.deliver(*norm) : py::none(), call.deliver(skipped));
 }
 

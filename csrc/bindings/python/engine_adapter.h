@@ -10,6 +10,10 @@ using detail::CachedTensor;
 using detail::ParameterRecord;
 using detail::Part;
 
+/// Users can read offloaded state at any time, as a tensor on the CPU. So a call that writes it
+/// waits for the GPU.
+void finish_transfers(Device device, const Context& context);
+
 class EngineAdapter {
  public:
   /// Asks `array` where its memory is now, and binds that. `Use::read` is for gradients.
@@ -22,6 +26,7 @@ class EngineAdapter {
 
   /// Takes the step that the engine has been given. Answers with the norm, if any option needs it,
   /// and whether the step was skipped. `norm_dtype` is the widest that a weight is computed in.
+  /// An early part answers with None for both, and does not wait for offloaded state.
   py::tuple step(Call& call, StepOptions options, DType norm_dtype, Part part);
 
   /// `StepStatistics`, by name.

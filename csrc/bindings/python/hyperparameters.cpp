@@ -119,7 +119,7 @@ py::list describe(const detail::Slots& slots) {
                        strides_in_elements(slot.layout), spec.initial, spec.used_if.has_value(),
                        spec.compressible, spec.square, spec.from_first_step,
                        slot.role == detail::Role::moment ? detail::scales_name(slot.number) : "",
-                       slot.follows_weight(), summed_axes(slot)));
+                       slot.follows_weight(), summed_axes(slot), slot.is_offloaded));
   }
   return described;
 }

@@ -28,6 +28,7 @@ PYBIND11_MODULE(_core, module) {
   bindings::bind_buffer(module);
   bindings::bind_optimizer(module);
   bindings::bind_torch_optimizer(module);
+  bindings::bind_backward(module);
   bindings::bind_schema(module);
 #ifdef OPTIMCORE_WITH_XLA
   bindings::bind_xla_handlers(module);

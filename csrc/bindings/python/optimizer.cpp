@@ -6,6 +6,7 @@
 #include "bindings/python/engine_adapter.h"
 #include "bindings/python/values.h"
 #include "core/backend.h"
+#include "core/pinned.h"
 #include "optim/state.h"
 
 namespace optimcore::bindings {
@@ -46,7 +47,7 @@ class PlainOptimizer {
       const auto& last = slots.emplace_back(adapter_.engine.slots_for(group, weights[i]))->back();
       params.push_back({membership[i], weights[i].dtype, {}});
       if (last.role != Role::average) continue;
-      const Result average = call.empty(last.layout);
+      const Result average = last.is_offloaded ? call.pinned(last.layout) : call.empty(last.layout);
       params.back().average = average.array;
       averaged.push_back(weights[i]);
       averages.push_back(average.tensor);
@@ -57,13 +58,14 @@ class PlainOptimizer {
     }
     const std::size_t bytes = state_.bytes_for(slots);
     const Result block = call.empty(DType::int64, {static_cast<std::int64_t>(bytes / 8)});
-    call.run([&](const Context& context) {
-      detail::start_state({&block.tensor, 1}, averaged, averages, context);
-    });
+    const detail::PinnedBlock pinned = state_.pinned_block_for(slots, call.device());
+    call.run(
+        [&](const Context& context) { start({&block.tensor, 1}, averaged, averages, context); });
 
-    state_.extend(std::span(slots).first(weights.size()), block.tensor,
+    state_.extend(std::span(slots).first(weights.size()), block.tensor, pinned.tensor,
                   std::span(slots).subspan(weights.size()));
     blocks_.push_back(block);
+    pinned_blocks_.push_back(pinned);
     params_.insert(params_.end(), params.begin(), params.end());
     groups_.insert(groups_.end(), added.begin(), added.end());
     tree_ ? tree_->append(*part) : void(tree_ = part);
@@ -161,14 +163,14 @@ class PlainOptimizer {
     anchor(call);
     std::vector<Tensor> blocks, weights, averages;
     for (const Result& block : blocks_) blocks.push_back(block.tensor);
+    for (const detail::PinnedBlock& block : pinned_blocks_) blocks.push_back(block.tensor);
     for (std::size_t i = 0; i < params_.size(); ++i) {
       if (!params_[i].average) continue;
       averages.push_back(state_tensor(call, i, state_.slots(i).size() - 1));
       call.read(tree_->leaves()[i], Use::read, {"params", i}, weights.emplace_back());
       call.check().like({"params", i}, weights.back(), averages.back().shape, params_[i].dtype);
     }
-    call.run(
-        [&](const Context& context) { detail::start_state(blocks, weights, averages, context); });
+    call.run([&](const Context& context) { start(blocks, weights, averages, context); });
   }
 
   /// Of the owners of state: the parameters, and then the groups if they have any.
@@ -212,6 +214,13 @@ class PlainOptimizer {
     DType dtype;         ///< What its state was made for.
     py::object average;  ///< An array of its own, as users see it.
   };
+
+  static void start(std::span<const Tensor> blocks, std::span<const Tensor> weights,
+                    std::span<const Tensor> averages, const Context& context) {
+    detail::start_state(blocks, weights, averages, context);
+    const auto offloaded = [&](const Tensor& x) { return x.device != blocks[0].device; };
+    if (std::ranges::any_of(averages, offloaded)) finish_transfers(blocks[0].device, context);
+  }
 
   std::vector<Tensor> read_new_weights(Call& call, const Leaves& leaves) {
     const auto read_all = [&](const Leaves& some, std::size_t first, std::vector<Tensor>& out) {
@@ -270,7 +279,10 @@ class PlainOptimizer {
     if (!kind_of(average).first_class) return average.cast<const Buffer&>().tensor;
     Tensor now;
     read_array(average, kind_of(average), now, call.check(), {"params", i, "ema"});
-    call.check().like({"params", i, "ema"}, now, tensor.shape, tensor.dtype);
+    const Name name{"params", i, "ema"};
+    const bool offloaded = state_.slots(i)[k].is_offloaded;
+    call.check().like(name, offloaded ? mapped(call.check(), name, now) : now, tensor.shape,
+                      tensor.dtype);
     return now;
   }
 
@@ -298,6 +310,7 @@ class PlainOptimizer {
   detail::IntervalSet memory_;           ///< Where the weights were when they were added.
   detail::PackedState state_{detail::PackedState::Averages::apart};
   std::vector<Result> blocks_;
+  std::vector<detail::PinnedBlock> pinned_blocks_;
   EngineAdapter adapter_;
 };
 

@@ -103,6 +103,7 @@ void bind_schema(py::module_& module) {
       .def("state_names", &state_names);
   py::enum_<detail::Part>(module, "Part")
       .value("whole", detail::Part::whole)
+      .value("early", detail::Part::early)
       .value("to_train", detail::Part::to_train)
       .value("to_eval", detail::Part::to_eval);
   py::dict schemas;

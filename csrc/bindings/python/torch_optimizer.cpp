@@ -6,6 +6,7 @@
 #include "bindings/python/engine_adapter.h"
 #include "bindings/python/state_finder.h"
 #include "bindings/python/values.h"
+#include "core/pinned.h"
 
 namespace optimcore::bindings {
 namespace {
@@ -88,11 +89,13 @@ class TorchOptimizer {
   /// Steps the `members`, or if there are none all parameters, by their own gradients. Returns the
   /// norm and whether the step was skipped. Unless the state has just been `fitted`, it answers
   /// None, having done nothing, if that may need fitting or the tensors span devices. The ranks of
-  /// a `shard_group` hold the rest of the tensors, for a rule that needs all.
+  /// a `shard_group` hold the rest of the tensors, for a rule that needs all. `squares` is for
+  /// `Engine::set_squares`.
   py::object step(const py::list& groups, const py::dict& state,
                   const std::optional<std::vector<Member>>& members, bool fitted,
                   const py::object& grad_scale, const py::object& grad_norm,
-                  const py::object& skip_if, const py::object& shard_group, Part part) {
+                  const py::object& skip_if, const py::object& shard_group, Part part,
+                  const py::object& squares) {
     Call call(schema_.name, [&](std::size_t i) { return path_of(groups, i); }, &adapter_.workspace);
     Step step{call, groups, StateFinder(state), fitted, part};
     call.expect(members ? members->size() : known_.size());
@@ -118,6 +121,11 @@ class TorchOptimizer {
     if (!is_in_reach(call, options.grad_scale) || !is_in_reach(call, options.skip_if) ||
         !is_in_reach(call, options.grad_norm))
       return py::none();
+    if (!squares.is_none()) {
+      Tensor given;
+      call.read(squares, Use::measure, {"squares"}, given);
+      adapter_.engine.set_squares(given);
+    }
 
     const py::object reduction = reduction_for(step);
     call.reduce_with(shard_group.is_none()
@@ -324,7 +332,9 @@ class TorchOptimizer {
           known.is_complex ? as_real(step.call, found) : local(step.call, found);
       CachedTensor& cached = record.state[k];
       adapter_.bind(step.call, cached, tensor, Use::measure, {"params", position, slot.spec.name});
-      if (cached.layout->dtype != slot.layout.dtype || cached.layout->device != slot.layout.device)
+      if (cached.layout->dtype != slot.layout.dtype ||
+          cached.layout->device != slot.layout.device ||
+          (slot.is_offloaded && !detail::is_pinned(cached.view())))
         return false;
       if (k == 0 && cached.data != count_before)
         known.count_capsule = kind_of(tensor).library.attr("export")(tensor);

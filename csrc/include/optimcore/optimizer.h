@@ -38,7 +38,8 @@ class Optimizer {
   /// May be changed between steps. The next step refuses options that need other state.
   Options& options(std::size_t group = 0) { return groups_.at(group); }
   Context& context() { return context_; }
-  /// Views of each weight's state, to save, to load, or to read its average.
+  /// Views of each weight's state, to save, to load, or to read its average. What is offloaded is
+  /// on the CPU, so wait for the stream before using it there.
   std::span<const Parameter> parameters() const { return params_; }
   /// The groups' scalars, as in `StepOptions`, if the rule has any. Save and load them too.
   const std::optional<Tensor>& group_state() const { return group_state_; }
@@ -50,8 +51,8 @@ class Optimizer {
   std::vector<Parameter> params_;
   Context context_;
   std::unique_ptr<Workspace> workspace_ = std::make_unique<Workspace>();
-  std::shared_ptr<void> memory_;
-  Tensor block_;
+  std::shared_ptr<void> memory_, pinned_memory_;
+  Tensor block_, pinned_block_;
   std::int64_t* step_count_ = nullptr;
   std::optional<Tensor> group_state_;
   Mode mode_ = Mode::train;

@@ -22,12 +22,17 @@ enum class WeightUpdate : std::uint8_t { master, stochastic, nearest };
 /// always keep float64 moments.
 enum class StateDType : std::uint8_t { float32, bfloat16, int8 };
 
+/// Where a GPU weight's moments, master and average live: with it, or in pinned host memory. The
+/// GPU does the arithmetic either way, so the results are the same.
+enum class Offload : std::uint8_t { none, state };
+
 /// What is kept beside a weight, under any rule.
 struct Storage {
   WeightUpdate weight_update = WeightUpdate::master;
   StateDType state_dtype = StateDType::float32;
   /// Also keep the average `e = ema_decay * e + (1 - ema_decay) * weight`.
   std::optional<double> ema_decay = {};
+  Offload offload = Offload::none;
 };
 
 /// Adam, with weight decay added to the gradient.

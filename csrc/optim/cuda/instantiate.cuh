@@ -4,6 +4,7 @@
 #include "backend/cuda/decide.cuh"
 #include "backend/cuda/multi_tensor_apply.cuh"
 #include "optim/cuda/fast_path.h"
+#include "optim/cuda/prepare_pieces.h"
 #include "optim/cuda/trust.cuh"
 
 // clang-format off
@@ -12,6 +13,7 @@
 #define OPTIMCORE_CUDA_ELEMENTWISE(Rule)                                           \
   namespace cuda {                                                                 \
   OPTIMCORE_DECIDE(PrepareStep<Rule>)                                              \
+  OPTIMCORE_DECIDE(PreparePieces<Rule>)                                            \
   OPTIMCORE_MAP(Apply<Rule, FullPrecision>)                                        \
   OPTIMCORE_MAP(Apply<Rule, CompressedFor<Rule>>)                                  \
   OPTIMCORE_FAST_MIXES(OPTIMCORE_FAST_PATH, Rule)                                  \

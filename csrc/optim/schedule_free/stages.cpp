@@ -17,7 +17,8 @@ class ScheduleFreeStages final : public ElementwiseStages<Rule> {
       executor.decide(PrepareSwitch{{}, step, part == Part::to_eval}, nullptr, entries);
     } else {
       this->compute_coefficients(executor, squares);
-      executor.decide(AdvanceGroups{{}, step.clip, step.groups}, squares, entries);
+      if (part != Part::early)
+        executor.decide(AdvanceGroups{{}, step.clip, step.groups}, squares, entries);
     }
     this->apply(executor);
   }

@@ -12,7 +12,7 @@ from .. import _core
 from .._options import DEFAULTS, SHARED
 from .._saved_state import Source, Tolerance, read_count
 from .._types import Array
-from . import _group_state
+from . import _group_state, _measuring
 from ._shards import is_dtensor, local, wrap
 from ._state import State, StateSpec
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 Groups = list[dict[str, Any]]
 #: The options that torch's own optimizers lack.
-_OWN_OPTIONS = [name for name in DEFAULTS if name != "maximize"]
+_OWN_OPTIONS = [name for name in DEFAULTS if name not in ("maximize", "offload")]
 #: Each rule's own.
 _HYPERPARAMETERS = [schema.defaults().keys() - DEFAULTS.keys() for schema in _core.schemas.values()]
 #: What optimcore's options add to a rule's own state.
@@ -46,12 +46,18 @@ def load(optimizer: "Optimizer", saved: dict[str, Any], convert: bool) -> None:
     optimizer._check(groups)
     for group in saved["param_groups"]:
         _group_state.check_saved(where, optimizer._rule, group)
+        _measuring.check_saved(where, group)
     checked = _read_states(where, optimizer, groups, saved, convert)
     _warn_of_replaced_options(where, optimizer, groups)
 
     optimizer._half_loaded = True
-    for own, group in zip(optimizer.param_groups, groups, strict=True):
+    if optimizer._captured:
+        torch.cuda.synchronize()  # A replay may be using state on the host.
+    for own, group, other in zip(
+        optimizer.param_groups, groups, saved["param_groups"], strict=True
+    ):
         group.update(_group_state.refilled(optimizer._rule, own, group))
+        group.update(_measuring.refilled(own, other))
     _adopt_groups(optimizer.param_groups, groups)
     optimizer.defaults.update({name: groups[0][name] for name in SHARED})
     old = {param: optimizer.state.get(param, {}) for param, *_ in checked}
@@ -83,11 +89,16 @@ def _read_groups(
     for name in _core.schemas[optimizer._rule].defaults():
         if name not in may_lack and any(name not in group for group in both[1]):
             raise ValueError(f"{where}: this is another optimizer's checkpoint: it lacks {name}")
-    kept = ["params", *[*_OWN_OPTIONS, "min_8bit_size"] * convert]
+    kept = ["params", "offload", *[*_OWN_OPTIONS, "min_8bit_size"] * convert]
     return [
-        own | other | optimizer._constants | {k: own[k] for k in kept if k in own}
+        own | _without_offload(other) | optimizer._constants | {k: own[k] for k in kept if k in own}
         for own, other in zip(*both, strict=True)
     ]
+
+
+def _without_offload(group: dict[str, Any]) -> dict[str, Any]:
+    """That option describes the machine, and not the run."""
+    return {key: value for key, value in group.items() if key != "offload"}
 
 
 def _read_states(
@@ -118,7 +129,7 @@ def _read_states(
         if "step" in sources:
             read_count(f"{spec.where}.step", sources["step"].values)
         copies = {
-            key: _copy_to(value, spec.param)
+            key: _copy_to(value, "cpu" if spec.is_offloaded else spec.param.device)
             for key, value in others.items()
             if not (convert and (_STORAGE_KEYS.fullmatch(str(key)) or str(key).endswith("_int8")))
         }
@@ -168,8 +179,8 @@ def _warn_of_replaced_options(where: str, optimizer: "Optimizer", groups: Groups
         warnings.warn(message, stacklevel=4)
 
 
-def _copy_to(value: Any, param: Array) -> Any:
-    return value.to(param.device, copy=True) if torch.is_tensor(value) else copy.deepcopy(value)
+def _copy_to(value: Any, device: Any) -> Any:
+    return value.to(device, copy=True) if torch.is_tensor(value) else copy.deepcopy(value)
 
 
 def _adopt_groups(live: Groups, loaded: Groups) -> None:
@@ -193,9 +204,23 @@ def _gatherable(param: Array, state: State) -> State:
     for key, value in state.items():
         if is_dtensor(value) and value.dtype == torch.int16:  # No collective takes int16.
             state[key] = wrap(local(value).int(), value)
-    if "block_axes" in state:
-        state["block_axes"] = state["block_axes"].to(local(param).device)
+    # All but the scalars must be on one device, and what is large stays where it is.
+    arrays = {k: v for k, v in state.items() if torch.is_tensor(v) and v.ndim > 0}
+    on_host = any(local(value).is_cpu for key, value in arrays.items() if key != "block_axes")
+    device = torch.device("cpu") if on_host else local(param).device
+    for key, value in arrays.items():
+        if local(value).device != device and (on_host or key == "block_axes"):
+            state[key] = wrap(local(value).to(device), value)
     return state
+
+
+def groups_for_saving(rule: str, groups: Groups) -> None:
+    """Turns the copies that torch has made of the live groups into what a checkpoint holds."""
+    for group in groups:
+        group.pop("offload", None)
+        group.update(_group_state.as_numbers(rule, group))
+        if _measuring.HISTORY in group:
+            group[_measuring.HISTORY] = _measuring.as_list(group[_measuring.HISTORY])
 
 
 def for_saving(optimizer: "Optimizer") -> dict[Any, State]:

@@ -7,7 +7,7 @@ import torch
 
 from .. import _core
 from .._types import Array, Number
-from . import _ranks, _shards
+from . import _backward, _ranks, _shards
 
 Parameters = Array | Iterable[Array]
 
@@ -20,8 +20,9 @@ def _listed(parameters: Parameters) -> list[Array]:
     return listed
 
 
-def _with_grads(listed: list[Array]) -> tuple[list[Array], list[Array], bool]:
+def _with_grads(where: str, listed: list[Array]) -> tuple[list[Array], list[Array], bool]:
     """Those with a gradient, each once; their gradients; and whether all are plain and together."""
+    _backward.refuse_freed(where, listed)
     params = [p for p in {id(p): p for p in listed}.values() if p.grad is not None]
     grads = [p.grad for p in params]
     plain = set(map(type, grads)) <= {torch.Tensor}
@@ -61,7 +62,7 @@ def clip_grad_norm_(
     _ranks.check_group(where, shard_group)
     listed = _listed(parameters)
     group = shard_group or _ranks.only_group(where, _ranks.fsdp_groups(listed))
-    _, grads, together = _with_grads(listed)
+    _, grads, together = _with_grads(where, listed)
     order = float(norm_type) if isinstance(norm_type, str) else norm_type
     if order == 2 and any(map(torch.Tensor.is_complex, grads)):
         grads = list(map(_shards.as_real, grads))
@@ -90,7 +91,7 @@ def clip_grad_value_(
     parameters: Parameters, clip_value: Number, foreach: bool | None = None
 ) -> None:
     """`torch.nn.utils.clip_grad_value_`."""
-    _, grads, together = _with_grads(_listed(parameters))
+    _, grads, together = _with_grads("clip_grad_value_", _listed(parameters))
     for some in _each_device(grads, together):
         _core.clip(some, clip_value, True)
 
@@ -103,7 +104,7 @@ def adaptive_clip_grad_(
 
     A DTensor whose units are split among ranks is gathered for this.
     """
-    params, grads, together = _with_grads(_listed(parameters))
+    params, grads, together = _with_grads("adaptive_clip_grad_", _listed(parameters))
     split = {} if together else {i: grad for i, grad in enumerate(grads) if _splits_units(grad)}
     for i, grad in split.items():
         params[i], grads[i] = params[i].detach().full_tensor(), grad.full_tensor()

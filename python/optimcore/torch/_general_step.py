@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Arguments(NamedTuple):
-    """What a step is told beside its gradients. Each but the last may be None."""
+    """What a step is told beside its gradients. Any but `part` may be None."""
 
     grad_scale: Any
     grad_norm: Any
@@ -25,6 +25,8 @@ class Arguments(NamedTuple):
     #: The ranks that hold the other tensors, for a rule that needs all.
     shard_group: _ranks.ShardGroup = None
     part: _core.Part = _core.Part.whole
+    #: For each member, what its gradient has been measured as (csrc/optim/engine.h).
+    squares: Any = None
 
 
 def measures(optimizer: "Optimizer") -> bool:
@@ -68,7 +70,8 @@ def fit_and_step(optimizer: "Optimizer", members: Sequence[Member], given: Argum
             answer = _empty_step(optimizer, given)
         for stand_in in stand_ins.values():
             stand_in.write_back()
-        optimizer.last_step = StepInfo(*answer)
+        if given.part != _core.Part.early:
+            optimizer.last_step = StepInfo(*answer)
 
 
 def switch(optimizer: "Optimizer", members: Sequence[Member], part: _core.Part) -> None:
@@ -102,6 +105,7 @@ def _stand_ins(optimizer: "Optimizer", members: Sequence[Member]) -> dict[int, _
             group["weight_decay"] or group.get("momentum") or group["ema_decay"] is not None
         )
         rows_suffice = not moves_anyway and group["state_dtype"] != "int8"
+        rows_suffice = rows_suffice and not (group.get("offload") and param.is_cuda)
         stand_ins[position] = _sparse.stand_in(param, optimizer.state[param], rows_suffice)
     return stand_ins
 

@@ -1,7 +1,7 @@
 """Parameter groups: finding a parameter in them, and tidying a new one."""
 
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,14 @@ import torch
 from .._types import Array
 
 Group = dict[str, Any]
+
+
+class GroupWithOffload(dict[str, Any]):
+    """A state dict does not carry `offload`. But torch's flattened distributed checkpoints look up
+    every key that they find by iterating over a live group, so that leaves it out."""
+
+    def __iter__(self) -> Iterator[str]:
+        return (key for key in self.keys() if key != "offload")
 
 
 class Member(NamedTuple):

@@ -8,7 +8,7 @@ import torch
 from .._interrupts import deferred_interrupts
 from .._muon import AdjustLR, Coefficients
 from .._types import Number
-from ._groups import Member, path_of
+from ._groups import path_of
 from ._optimizer import Optimizer, TorchOptions
 
 
@@ -65,6 +65,6 @@ class Muon(Optimizer):
         self._engine.check_shapes(groups, len(groups) - 1, first)
 
     @torch.compiler.disable
-    def _step(self, members: Sequence[Member] | None = None, norm: Number | None = None) -> None:
+    def _step(self, *arguments: Any, **more: Any) -> None:
         with deferred_interrupts():  # Python code may run in the middle of the step.
-            super()._step(members, norm)
+            super()._step(*arguments, **more)

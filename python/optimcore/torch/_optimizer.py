@@ -5,7 +5,7 @@ import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar, cast
 
 import torch
@@ -17,9 +17,11 @@ from .._optimizer import StepInfo
 from .._options import DEFAULTS, SHARED, Options, gather, spell_out, warn_of_zero_limit
 from .._slots import as_slots
 from .._types import Array, Number
-from . import _checkpoint, _general_step, _group_state, _ranks, _scaler, _shards, _sparse
+from . import _averages, _checkpoint, _general_step, _group_state, _ranks, _scaler, _shards, _sparse
+from ._backward import GradientHooks, InBackward
 from ._general_step import Arguments
-from ._groups import Member, members_of, path_of, tidy
+from ._groups import GroupWithOffload, Member, members_of, path_of, tidy
+from ._measuring import Clip
 from ._state import State, StateSpec
 
 
@@ -63,6 +65,8 @@ class Optimizer(torch.optim.Optimizer):
         """Sets the optimizer up from the arguments of its constructor."""
         defaults = gather(self._rule, arguments, self._keywords) | self._constants
         shard_group = defaults.pop("shard_group")
+        if defaults["offload"] is None:
+            del defaults["offload"]  # Groups have that key only where it is used.
         _ranks.check_group(self._rule, shard_group)
         warn_of_zero_limit(self._rule, defaults["max_grad_norm"])
         self._make_private(chosen=arguments["options"])
@@ -80,7 +84,8 @@ class Optimizer(torch.optim.Optimizer):
         self._shard_group = None
         # Found at the first step, as a model may be wrapped after its optimizer is made.
         self._fsdp_groups: set[Any] | None = None
-        self._swapped = self._captured = self._half_loaded = False
+        self._swapped = self._captured = self._half_loaded = self._accumulating = False
+        self._hooks: GradientHooks | None = None
         #: The last step's `grad_norm` and `skipped`.
         self.last_step: StepInfo | None = None
 
@@ -91,6 +96,8 @@ class Optimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         if "_lock" not in vars(self):
             self._make_private(k for k, v in DEFAULTS.items() if self.defaults.get(k, v) != v)
+            if any(group.get("offload") == "all" for group in self.param_groups):
+                self._gradient_hooks().refresh()
 
     def __getattr__(self, name: str) -> Any:
         if name in SHARED and self.__dict__.get("param_groups"):
@@ -120,6 +127,10 @@ class Optimizer(torch.optim.Optimizer):
     def _check_params(self, group: dict[str, Any]) -> None:
         """Refuses the parameters of a valid new group, if the rule cannot take them."""
 
+    def _gradient_hooks(self) -> GradientHooks:
+        self._hooks = self._hooks or GradientHooks(self)
+        return self._hooks
+
     def _members(self) -> list[Member]:
         return members_of(self.param_groups)
 
@@ -147,6 +158,8 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         given = list(param_group) if isinstance(param_group, dict) else []
         with self._lock:
+            if self._hooks is not None:
+                self._hooks.require_no_step("add_param_group")
             # torch looks through all earlier parameters for a repeat, so it is shown them only if
             # there may be one. Adding many groups would otherwise take quadratic time.
             group = self._completed(
@@ -159,10 +172,12 @@ class Optimizer(torch.optim.Optimizer):
             self._check([*self.param_groups[:1], group])
             self._check_params(group)
             _group_state.start(self._rule, group)
-            self.param_groups.append(group)
+            self.param_groups.append(GroupWithOffload(group) if "offload" in group else group)
             self._param_ids.update(map(id, group["params"]))
             self._chosen.update(given)
             self._fsdp_groups = None
+            if self._hooks is not None or group.get("offload") == "all":
+                self._gradient_hooks().refresh()
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -197,25 +212,61 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._step(None, grad_norm)
+        if self._hooks is None:
+            self._step(None, grad_norm)
+        else:
+            self._hooks.finish_step(grad_norm)
         return loss
 
     _step_supports_amp_scaling: Any = _scaler.SupportsAmpScaling(step)
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As torch's. It also clears gradients on the host, and ends a step that backward began."""
+        if self._hooks is not None:
+            self._hooks.zero_grad()
+        super().zero_grad(set_to_none)
+
+    def step_in_backward(self, clip: Clip = None) -> InBackward:
+        """From now on, step each parameter as soon as its gradient is complete, and free that.
+
+        The training loop stays as it is: `step()` ends the step that backward began. With nothing
+        to clip, the results are those of ordinary steps, bit for bit.
+
+        Args:
+            clip: How to apply `max_grad_norm`, as the global norm is not known in time. "running"
+                estimates it from the gradients so far and the last step's. "per_tensor" limits
+                each gradient by itself.
+
+        Returns:
+            A context manager, or a handle to keep and `remove()`.
+        """
+        with self._lock:
+            return InBackward(self, clip)
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Inside this, a backward pass only accumulates, even under `step_in_backward`."""
+        before, self._accumulating = self._accumulating, True
+        try:
+            yield
+        finally:
+            self._accumulating = before
+
     @torch.compiler.disable
-    def _step(self, members: Sequence[Member] | None = None, norm: Number | None = None) -> None:
-        """Steps all parameters, or only the `members`, at a cost that grows with those alone."""
+    def _step(
+        self, members: Sequence[Member] | None = None, norm: Number | None = None, **more: Any
+    ) -> None:
+        """Steps all parameters, or only the `members`, at a cost that grows with those alone.
+        `more` are further `Arguments`."""
         own = self.__dict__
         scale, found = _scaler.handed_over(own)
         if norm is not None and _shards.is_dtensor(norm):
             norm = cast(Any, norm).full_tensor()
         with self._lock:
-            if self._swapped:
-                raise RuntimeError(f"{self._rule}: cannot step inside swap_ema()")
-            self._require_whole_state()
+            self._require_ready()
             if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
                 own["_captured"] = True
-            given = Arguments(scale, norm, found)
+            given = Arguments(scale, norm, found, **more)
             if self._shard_group or self._fsdp_groups is None or self._fsdp_groups:
                 given = self._across_ranks(members, given)
             try:
@@ -227,7 +278,7 @@ class Optimizer(torch.optim.Optimizer):
                 answer = None
             if answer is None:
                 _general_step.fit_and_step(self, members or self._members(), given)
-            else:
+            elif answer[1] is not None:  # An early part has no answer.
                 own["last_step"] = StepInfo(*answer)
 
     def _across_ranks(self, members: Sequence[Member] | None, given: Arguments) -> Arguments:
@@ -249,6 +300,17 @@ class Optimizer(torch.optim.Optimizer):
         if group is None or (not needs_norm and given.skip_if is None):
             return given
         return _general_step.across_ranks(self, members or self._members(), given, group)
+
+    def _require_ready(self) -> None:
+        """To take a step."""
+        if self._swapped:
+            raise RuntimeError(f"{self._rule}: cannot step inside swap_ema()")
+        self._require_whole_state()
+
+    def _require_between_steps(self, what: str) -> None:
+        self._require_whole_state()
+        if self._hooks is not None:
+            self._hooks.require_no_step(what)
 
     def _require_whole_state(self) -> None:
         if self._half_loaded:
@@ -275,62 +337,23 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def ema(self) -> list[Array | None] | None:
         """Each parameter's average, or None in a group without `ema_decay`. None if all are."""
-        members = self._members()
-        averaged = [
-            member
-            for member in members
-            if self.param_groups[member.group]["ema_decay"] is not None
-            and (member.param.is_floating_point() or member.param.is_complex())
-        ]
-        if not averaged:
-            return None
-        with self._lock, self._fitted_state(averaged):
-            found = {i: self.state[param]["ema"] for i, _, param in averaged}
-            return [found.get(i) for i in range(len(members))]
+        return _averages.of(self)
 
-    @contextmanager
-    def swap_ema(self) -> Iterator[None]:
+    def swap_ema(self) -> AbstractContextManager[None]:
         """Has the parameters hold their averages for a while, and then their own bits again."""
-        averages = self.ema
-        if averages is None or self._swapped:
-            raise RuntimeError(f"{self._rule}.swap_ema needs ema_decay, and does not nest")
-        pairs = [
-            (member.param, average)
-            for member, average in zip(self._members(), averages, strict=True)
-            if average is not None
-        ]
-        params = [param for param, _ in pairs]
-        kept = [param.detach().clone() for param in params]
-
-        def hold(values: list[Array], swapped: bool) -> None:
-            with deferred_interrupts():
-                self._swapped = True
-                for param, value in zip(params, values, strict=True):
-                    param.detach().copy_(value)
-                self._swapped = swapped
-
-        try:
-            try:
-                hold([average for _, average in pairs], True)
-                yield
-            finally:
-                hold(kept, False)
-        finally:
-            if self._swapped:  # An interrupt came just before they were deferred.
-                hold(kept, False)
+        return _averages.swapped_in(self)
 
     def state_dict(self) -> dict[str, Any]:
         """As torch's optimizers give it: the moments are the live tensors, not copies."""
         with self._lock, deferred_interrupts():
-            self._require_whole_state()
+            self._require_between_steps("state_dict")
             live = self.state
             self.state = defaultdict(dict, _checkpoint.for_saving(self))
             try:
                 saved = dict(super().state_dict())
             finally:
                 self.state = live
-            for group in saved.get("param_groups", ()):
-                group.update(_group_state.as_numbers(self._rule, group))
+            _checkpoint.groups_for_saving(self._rule, saved.get("param_groups", []))
             return saved
 
     def load_state_dict(self, state_dict: dict[str, Any], convert: bool = False) -> None:
@@ -345,6 +368,8 @@ class Optimizer(torch.optim.Optimizer):
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             saved = hook(self, saved) or saved
         with self._lock, deferred_interrupts(), torch.no_grad():
+            if self._hooks is not None:
+                self._hooks.require_no_step("load_state_dict")
             _checkpoint.load(self, saved, convert)
         for hook in self._optimizer_load_state_dict_post_hooks.values():
             hook(self)

@@ -6,8 +6,10 @@ read the claim too, and then leave gradients scaled for their hooks or miss a sk
 make it only to a scaler that is about to call our own `step`.
 """
 
+import functools
 import inspect
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +33,8 @@ class SupportsAmpScaling:
             return False
         fused = optimizer.defaults.get("fused")
         scaler, given = _asking_scaler()
+        if scaler is not None and optimizer._hooks is not None and optimizer._hooks.is_active:
+            raise RuntimeError(optimizer._hooks.scaler_refusal)
         # A subclass with its own `unscale_`, such as FSDP's, agrees on a skip across ranks there.
         is_direct = given is optimizer and type(scaler).unscale_ is torch.amp.GradScaler.unscale_
         if is_direct and fused is not False:
@@ -69,3 +73,51 @@ def handed_over(attributes: dict[str, Any]) -> tuple[Array | None, Array | None]
 
 def _single(number: Any) -> Any:
     return local(number).reshape(()) if torch.is_tensor(number) and number.numel() == 1 else number
+
+
+class ScaledPass:
+    """Tells whether the backward pass that is running came through a GradScaler's `scale`.
+
+    Stepping in backward must know that before it moves a weight, long before the scaler's `step`.
+    torch has no way to ask, so `scale` is wrapped. It does nothing more while no one is watching.
+    """
+
+    def __init__(self) -> None:
+        self._is_scaled = False
+
+    def watch(self) -> None:
+        _wrap_scale()
+        _WATCHING.add(self)
+
+    def unwatch(self) -> None:
+        _WATCHING.discard(self)
+
+    def take(self) -> bool:
+        """The answer, which is then forgotten."""
+        is_scaled, self._is_scaled = self._is_scaled, False
+        return is_scaled
+
+
+_WATCHING: weakref.WeakSet[ScaledPass] = weakref.WeakSet()
+
+
+def _note_scaled_pass(_: Array) -> None:
+    for watcher in _WATCHING:
+        watcher._is_scaled = True
+        torch.autograd.Variable._execution_engine.queue_callback(watcher.take)
+
+
+@functools.cache
+def _wrap_scale() -> None:
+    original = torch.amp.GradScaler.scale
+
+    @functools.wraps(original)
+    def scale(self: Any, outputs: Any) -> Any:
+        scaled = original(self, outputs)
+        if _WATCHING and self.is_enabled():
+            for output in torch.utils._pytree.tree_leaves(scaled):
+                if torch.is_tensor(output) and output.requires_grad:
+                    output.register_hook(_note_scaled_pass)
+        return scaled
+
+    torch.amp.GradScaler.scale = scale

@@ -1,6 +1,5 @@
 """Schedule-free AdamW as a torch optimizer."""
 
-from collections.abc import Sequence
 from typing import Any, Unpack
 
 import torch
@@ -9,7 +8,6 @@ from .. import _core
 from .._schedule_free import REFUSAL
 from .._types import Number
 from . import _general_step
-from ._groups import Member
 from ._optimizer import Optimizer, TorchOptions
 
 
@@ -56,7 +54,7 @@ class AdamWScheduleFree(Optimizer):
             groups = self.param_groups
             if all(group["train_mode"] == train_mode for group in groups):
                 return
-            self._require_whole_state()
+            self._require_between_steps("train" if train_mode else "eval")
             # Until a step has had a rate above 0, both points are the weights as they are.
             moves = [g["train_mode"] != train_mode and float(g["lr_max"]) > 0 for g in groups]
             members = [m for m in self._members() if moves[m.group] and self.state.get(m.param)]
@@ -67,12 +65,10 @@ class AdamWScheduleFree(Optimizer):
                 for group in groups:
                     group["train_mode"] = train_mode
 
-    @torch.compiler.disable
-    def _step(self, members: Sequence[Member] | None = None, norm: Number | None = None) -> None:
-        with self._lock:
-            if not all(group["train_mode"] for group in self.param_groups):
-                raise RuntimeError(REFUSAL)
-            super()._step(members, norm)
+    def _require_ready(self) -> None:
+        if not all(group["train_mode"] for group in self.param_groups):
+            raise RuntimeError(REFUSAL)
+        super()._require_ready()
 
     def _translated(self, saved: dict[str, Any]) -> dict[str, Any]:
         for key, state in saved["state"].items():

@@ -9,8 +9,9 @@ import torch
 
 from .. import _core
 from .._saved_state import Blocks, Source, Tolerance, blocks_of, find_sources, read_count
-from .._slots import Slot, dense_strides, summed_shape
+from .._slots import Shape, Slot, dense_strides, summed_shape
 from .._types import Array
+from . import _pinned
 from ._shards import as_real, copy_into, is_dtensor, local, sharded_axes, wrap
 
 State = dict[str, Any]
@@ -96,6 +97,10 @@ class StateSpec:
             {key: as_real(value) for key, value in state.items()} if self.is_complex else {**state}
         )
 
+    @property
+    def is_offloaded(self) -> bool:
+        return any(slot.is_offloaded for slot in self.slots)
+
     def _has_blocks(self) -> bool:
         return any(slot.role == "scales" for slot in self.slots)
 
@@ -149,8 +154,12 @@ class StateSpec:
         return value
 
     def _suits(self, tensor: Any, slot: Slot) -> bool:
-        wanted = getattr(torch, slot.dtype), local(self.param).device
-        return torch.is_tensor(tensor) and (tensor.dtype, local(tensor).device) == wanted
+        if not torch.is_tensor(tensor) or tensor.dtype != getattr(torch, slot.dtype):
+            return False
+        part = local(tensor)
+        if slot.is_offloaded:
+            return part.is_cpu and _pinned.is_pinned(part)
+        return bool(part.device == local(self.param).device)
 
     def _is_complete(self, state: State) -> bool:
         if not all(self._suits(state.get(slot.key), slot) for slot in self.slots):
@@ -183,21 +192,30 @@ class StateSpec:
                 "one step before capturing"
             )
         if slot.role == "scales":
-            return self._new_scales()
-        dtype = getattr(torch, slot.dtype)
-        new = torch.empty_strided(slot.shape, slot.strides, dtype=dtype, device=device)
+            return self._new_scales(slot.is_offloaded)
+        new = self._allocate(
+            slot.shape, slot.strides, getattr(torch, slot.dtype), slot.is_offloaded
+        )
         return wrap(new, self.param, slot.summed_axes) if slot.follows_weight else new
 
-    def _new_scales(self) -> Array:
+    def _allocate(self, shape: Shape, strides: Shape, dtype: Any, is_offloaded: bool) -> Array:
+        device = local(self.param).device
+        if is_offloaded:
+            return _pinned.zeros(shape, strides, dtype, device).host
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    def _new_scales(self, is_offloaded: bool = False) -> Array:
         param, shape = self.param, self._blocks().scales_shape
+        own = (1, *shape[1:]) if is_dtensor(param) else shape
+        strides = dense_strides(own, range(len(own)))
+        scales = self._allocate(own, strides, torch.int16, is_offloaded).zero_()
         if not is_dtensor(param):
-            return torch.zeros(shape, dtype=torch.int16, device=param.device)
+            return scales
         from torch.distributed.tensor import DTensor, Replicate, Shard
 
         mesh, axes = param.device_mesh, sharded_axes(param)
-        row = torch.zeros(1, *shape[1:], dtype=torch.int16, device=local(param).device)
         placements = [Shard(0) if axis in axes else Replicate() for axis in range(mesh.ndim)]
-        return wrap(row, DTensor.from_local(row, mesh, placements, run_check=False))
+        return wrap(scales, DTensor.from_local(scales, mesh, placements, run_check=False))
 
     def _fill(
         self, slot: Slot, source: Source | None, target: Array, scales: Array | None = None

@@ -1,0 +1,61 @@
+// What optimcore.torch needs to take gradients during backward, and to keep tensors on the host.
+#include <pybind11/stl.h>
+
+#include "bindings/python/bind.h"
+#include "bindings/python/operands.h"
+#include "core/layout.h"
+#include "core/pinned.h"
+#include "grad/arrivals.h"
+
+namespace optimcore::bindings {
+namespace {
+
+/// The members of `detail::Arrivals`.
+using GivenArrivals =
+    std::tuple<std::size_t, std::vector<std::pair<double, double>>, py::object, py::object, bool>;
+
+/// Without `reduce`, a DTensor counts only with this rank's part.
+py::object measure_gradients(const py::list& grads, const py::object& reduce,
+                             const std::optional<GivenArrivals>& given) {
+  Operands tree("measure_gradients", "grads", grads, Use::measure);
+  Call& call = tree.call;
+  call.reduce_with(reduce);
+  std::vector<detail::Arrival> own;
+  std::optional<detail::Arrivals> arrivals;
+  if (given) {
+    const auto& [first, pairs, sums, history, skip_nonfinite] = *given;
+    for (const auto& [order, share] : pairs) own.push_back({order, share});
+    arrivals = {first, own, {}, {}, skip_nonfinite};
+    call.read(sums, Use::measure, {"sums"}, arrivals->sums);
+    if (!history.is_none())
+      call.read(history, Use::measure, {"history"}, arrivals->history.emplace());
+  }
+  const Result out = call.empty(DType::float64, {std::ssize(tree.tensors)});
+  call.run([&](const Context& context) {
+    detail::measure_gradients(tree.tensors, out.tensor, arrivals, context);
+  });
+  return call.deliver(out);
+}
+
+/// The same dense zeros twice: as the host sees them, and as that GPU does.
+std::pair<Buffer, Buffer> pinned_zeros(const std::vector<std::int64_t>& shape,
+                                       const std::vector<std::int64_t>& strides,
+                                       const std::string& dtype, int gpu) {
+  Buffer host{nullptr, detail::layout_of(detail::dtype_named(dtype).value(), Dims(shape))};
+  for (std::size_t axis = 0; axis < shape.size(); ++axis)
+    host.tensor.strides[axis] = strides.at(axis) * size_of(host.tensor.dtype);
+  host.memory = detail::allocate_pinned(detail::bytes_of(host.tensor), Device::cuda(gpu));
+  host.tensor.data = host.memory.get();
+  Buffer mapped = host;
+  mapped.tensor.device = Device::cuda(gpu);
+  return {host, mapped};
+}
+
+}  // namespace
+
+void bind_backward(py::module_& module) {
+  module.def("measure_gradients", &measure_gradients);
+  module.def("pinned_zeros", &pinned_zeros, py::call_guard<py::gil_scoped_release>());
+}
+
+}  // namespace optimcore::bindings

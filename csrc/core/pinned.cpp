@@ -1,0 +1,76 @@
+#include "core/pinned.h"
+
+#include <sys/mman.h>
+
+#include <fstream>
+#include <limits>
+#include <new>
+
+#include "backend/cuda/host_memory.h"
+#include "core/backend.h"
+
+namespace optimcore::detail {
+namespace {
+
+class OutOfPinnedMemory : public std::bad_alloc {
+ public:
+  explicit OutOfPinnedMemory(std::size_t bytes)
+      : message_("offload: out of pinned host memory, asking for " +
+                 std::to_string(round_up(bytes, 1 << 20) >> 20) +
+                 " MiB more. Free some, offload fewer groups, or use state_dtype=\"int8\"") {}
+  const char* what() const noexcept override { return message_.what(); }
+
+ private:
+  std::runtime_error message_;
+};
+
+/// Linux grants more than it has, and kills the process when that is pinned. So this asks first.
+std::size_t available_bytes() {
+  std::ifstream info("/proc/meminfo");
+  std::size_t kibibytes = 0;
+  for (std::string word; info >> word;) {
+    if (word == "MemAvailable:" && info >> kibibytes) return kibibytes << 10;
+  }
+  return std::numeric_limits<std::size_t>::max();
+}
+
+}  // namespace
+
+// torch's and CUDA's own allocators round sizes up, by as much as a factor of two.
+std::shared_ptr<void> allocate_pinned(std::size_t bytes, Device gpu) {
+  const Context context;
+  const Backend on_gpu(gpu, context);
+  bytes = std::max<std::size_t>(bytes, 1);
+  void* data = bytes < available_bytes() ? mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                                                MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+                                         : MAP_FAILED;
+  if (data == MAP_FAILED) throw OutOfPinnedMemory(bytes);
+  const auto unmap = [bytes](void* pages) { munmap(pages, bytes); };
+  std::unique_ptr<void, decltype(unmap)> pages(data, unmap);
+  if constexpr (cuda::kBuilt) {
+#ifdef MADV_DONTFORK
+    madvise(data, bytes, MADV_DONTFORK);  // Or each worker of a data loader would get a copy.
+#endif
+    ask_for_huge_pages(data, bytes);
+    Backend(Device::cpu(), context).fill_zero(data, bytes);  // Pinning would fault on one thread.
+    if (cuda::pin(data, bytes)) {
+      return {pages.release(), [=](void* held) {
+                if (cuda::unpin(held, gpu.index())) unmap(held);
+              }};
+    }
+  }
+  throw OutOfPinnedMemory(bytes);
+}
+
+bool is_pinned([[maybe_unused]] const Tensor& tensor) {
+  if constexpr (cuda::kBuilt) return tensor.size() == 0 || cuda::is_pinned(tensor.data);
+  return false;
+}
+
+Tensor mapped(const Checker& check, Name name, Tensor tensor) {
+  if (!is_pinned(tensor)) check.fail(name, "is offloaded, so it must be in pinned host memory");
+  tensor.device = check.device();
+  return tensor;
+}
+
+}  // namespace optimcore::detail
