@@ -67,9 +67,9 @@ bool is_pinned([[maybe_unused]] const Tensor& tensor) {
   return false;
 }
 
-Tensor mapped(const Checker& check, Name name, Tensor tensor) {
+Tensor mapped(const Checker& check, Name name, Tensor tensor, Device gpu) {
   if (!is_pinned(tensor)) check.fail(name, "is offloaded, so it must be in pinned host memory");
-  tensor.device = check.device();
+  tensor.device = gpu;
   return tensor;
 }
 

@@ -46,7 +46,8 @@ void check_state(Checker& check, AliasCheck& aliasing, std::size_t position,
     if (param.state[k].layout == nullptr)
       check.fail(name, "is needed for this dtype and these options, but is missing");
     const Tensor& tensor = state.emplace_back(
-        slot.is_offloaded ? mapped(check, name, param.state[k].view()) : param.state[k].view());
+        slot.is_offloaded ? mapped(check, name, param.state[k].view(), weight.device)
+                          : param.state[k].view());
     // The scales of a shard are padded to the size of the largest shard's.
     const bool padded =
         slot.role == Role::scales && shard != nullptr && tensor.size() >= slot.layout.size();

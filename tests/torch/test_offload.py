@@ -23,11 +23,12 @@ LARGE = {"width": 72, "words": 4001}
 
 
 def large_state(opt):
+    adafactors = ("variance", "exp_avg_sq") if "Adafactor" in type(opt).__name__ else ()
     return [
         value
         for param, state in opt.state.items()
-        for value in state.values()
-        if torch.is_tensor(value) and value.shape == param.shape
+        for key, value in state.items()
+        if torch.is_tensor(value) and value.shape == param.shape and key not in adafactors
     ]
 
 

@@ -281,8 +281,8 @@ class PlainOptimizer {
     read_array(average, kind_of(average), now, call.check(), {"params", i, "ema"});
     const Name name{"params", i, "ema"};
     const bool offloaded = state_.slots(i)[k].is_offloaded;
-    call.check().like(name, offloaded ? mapped(call.check(), name, now) : now, tensor.shape,
-                      tensor.dtype);
+    call.check().like(name, offloaded ? mapped(call.check(), name, now, device()) : now,
+                      tensor.shape, tensor.dtype);
     return now;
   }
 

@@ -122,8 +122,9 @@ def _to(value: Any, device: Any) -> Any:
 
 def _empty_step(optimizer: "Optimizer", given: Arguments) -> tuple[Array | None, Array]:
     norm = torch.as_tensor(0.0 if given.grad_norm is None else given.grad_norm)
-    found = torch.as_tensor(0 if given.skip_if is None else given.skip_if).to(norm.device)
-    skipped = (found != 0) | (~norm.isfinite() & bool(optimizer.skip_nonfinite))
+    skipped = ~norm.isfinite() & bool(optimizer.skip_nonfinite)
+    if given.skip_if is not None:
+        skipped = skipped | (torch.as_tensor(given.skip_if).to(norm.device) != 0)
     return norm if measures(optimizer) else None, skipped
 
 
