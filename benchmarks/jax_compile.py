@@ -14,17 +14,17 @@ from .workloads import bert_large
 def compile_seconds() -> dict[str, float]:
     peer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
 
-    def peer_apply(grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
+    def peer_step(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
         updates, state = peer.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
     ours = optimcore.jax.adamw(1e-3, max_grad_norm=1.0)
     params = [jax.ShapeDtypeStruct(shape, "float32") for shape in bert_large()]
     seconds = {}
-    for name, tx, apply in [("optimcore.jax", ours, ours.apply), ("optax", peer, peer_apply)]:
+    for name, tx, step in [("optimcore.jax", ours, ours.step), ("optax", peer, peer_step)]:
         state = jax.eval_shape(tx.init, params)
         start = time.perf_counter()
-        jax.jit(apply, donate_argnums=(1, 2)).lower(params, state, params).compile()
+        jax.jit(step, donate_argnums=(0, 1)).lower(params, state, params).compile()
         seconds[name] = time.perf_counter() - start
     return seconds
 

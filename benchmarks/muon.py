@@ -1,5 +1,6 @@
 """Muon's step, on every matrix of a model but its embeddings and its head."""
 
+import importlib
 import math
 from collections.abc import Callable
 from functools import partial
@@ -10,8 +11,8 @@ import torch
 import optimcore as oc
 import optimcore.torch
 
-from .operation import Data, Operation, Tensor, probes
-from .steps import ours, timm_optimizer, with_torch
+from .operation import Contender, Data, Operation, Tensor, probes
+from .steps import ours, timm_optimizer, with_jax, with_torch
 from .workloads import MODELS, Shape
 
 #: With a rate this large, an error in the direction shows in the weights.
@@ -45,6 +46,18 @@ def first_step(data: Data) -> list[Tensor]:
     return [0.9 * p.double() - direction(g.double()) for p, g in pairs]
 
 
+def in_jax(module: str, by_updates: bool, data: Data) -> Contender:
+    import optax
+
+    transform = importlib.import_module(module).muon(
+        OPTIONS["lr"],
+        weight_decay=OPTIONS["weight_decay"],
+        # The matrices are torch's, whose rows are outputs.
+        muon_weight_dimension_numbers=optax.contrib.MuonDimensionNumbers(1, 0),
+    )
+    return with_jax(transform, data, by_updates)
+
+
 OPERATIONS = {
     "muon": Operation(
         32,
@@ -54,6 +67,9 @@ OPERATIONS = {
             "optimcore.torch": partial(with_torch, partial(optimcore.torch.Muon, **OPTIONS)),
             "torch-default": partial(with_torch, partial(torch.optim.Muon, **OPTIONS)),
             "timm": timm_optimizer("Muon", adjust_lr_fn="original", **OPTIONS),
+            "optax": partial(in_jax, "optax.contrib", True),
+            "optimcore.jax": partial(in_jax, "optimcore.jax", False),
+            "optimcore.jax-update": partial(in_jax, "optimcore.jax", True),
         },
         tolerance=2e-2,
         shapes_of=hidden_matrices,

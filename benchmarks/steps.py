@@ -77,7 +77,7 @@ def with_jax(transform: Any, data: Data, by_updates: bool = True) -> Contender:
 
     def update(params: Any, state: Any, grads: Any) -> Any:
         if not by_updates:
-            return transform.apply(grads, state, params)
+            return transform.step(params, state, grads)
         updates, state = transform.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 

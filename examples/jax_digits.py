@@ -51,7 +51,7 @@ def main() -> None:
         loss, grads = jax.value_and_grad(
             lambda p: optax.softmax_cross_entropy_with_integer_labels(logits(p, x), y).mean()
         )(params)
-        return *tx.apply(grads, state, params), loss
+        return *tx.step(params, state, grads), loss
 
     step = jax.jit(train, donate_argnums=(0, 1))
     for number in range(1, STEPS + 1):

@@ -77,6 +77,8 @@ Executor::Block* Executor::fit_workspace(Block Workspace::Contents::* which,
 }
 
 char* Executor::allocate_large(std::size_t bytes) {
+  if (context().workspace != nullptr && context().workspace->contents().dry_run)
+    throw DryRunPassed{};
   const bool keeps = !context().allocate && large_memory_.empty();
   Block* kept = keeps ? fit_workspace(&Workspace::Contents::large, bytes) : nullptr;
   large_memory_.push_back(kept != nullptr ? kept->memory : allocate(bytes));

@@ -16,6 +16,14 @@ struct ExampleFactors : Decision {
   const double* shares;  ///< Of the limit, for each layer if they are clipped apart.
   Output norms_out;
   PerUnit factors;
+  bool rounds_shares = false;  ///< The layers are clipped apart, and computed in float32.
+
+  /// A limit of √2 in float32, shared by two layers, should give each exactly 1.
+  OPTIMCORE_DEVICE_INLINE double own_limit(std::uint32_t layer) const {
+    const double exact = read(limit) * shares[layer];
+    const bool is_in_range = exact > 1e-37 && exact < 1e38;
+    return rounds_shares && is_in_range ? static_cast<float>(exact) : exact;
+  }
 
   OPTIMCORE_DEVICE_INLINE void operator()(double /*total*/, std::uint32_t entry) const {
     double squares = 0;
@@ -25,8 +33,7 @@ struct ExampleFactors : Decision {
     }
     const double norm = sqrt(squares);
     norms_out.write(norm, entry);
-    factors.set_factor(
-        entry, is_finite(norm) ? clip_factor(norm, read(limit) * shares[entry / batch]) : 0);
+    factors.set_factor(entry, is_finite(norm) ? clip_factor(norm, own_limit(entry / batch)) : 0);
   }
 };
 

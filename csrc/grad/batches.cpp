@@ -116,6 +116,8 @@ void clip_examples(Batch& batch, std::span<const Tensor> sums,
   CountClipped counting{{}, nullptr, size, nullptr};
   batch.plan_norms(executor);
   batch.plan_sums(executor, sums);
+  const auto is_double = [](const Tensor& sum) { return sum.dtype == DType::float64; };
+  factors.rounds_shares = !whole && std::ranges::none_of(sums, is_double);
   executor.stage(factors.shares, shares);
   executor.stage(counting.counts, addresses);
   executor.reserve(factors.factors.as_float, entries);

@@ -12,7 +12,7 @@ struct ClipDecision {
   Scalar skip_if;
   bool norm_is_given;
   bool skip_nonfinite;
-  double max_norm;
+  Scalar max_norm;
   /// If not null, each entry is clipped and skipped as if this were the sum of all squares.
   const double* own_squares;
 
@@ -31,7 +31,7 @@ struct ClipDecision {
   }
   /// What unscales and clips a gradient.
   OPTIMCORE_DEVICE_INLINE double factor(double squares) const {
-    return clip_factor(norm(squares), max_norm) / read(grad_scale);
+    return clip_factor(norm(squares), read(max_norm)) / read(grad_scale);
   }
 
   OPTIMCORE_DEVICE_INLINE void report(double squares) const {

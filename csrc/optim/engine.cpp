@@ -24,6 +24,7 @@ void Engine::begin() {
   selected_.clear();
   exchange_ = nullptr;
   squares_.reset();
+  traced_ = {};
 }
 
 std::uint32_t Engine::add_group(const Hyperparameters& group, std::size_t label) {
@@ -73,7 +74,9 @@ std::shared_ptr<const Slots> Engine::slots_for(const Hyperparameters& group, con
 void Engine::step(Checker& check, const StepOptions& options, const Context& context, Part part) {
   if (!reuse_plan(check, options)) make_plan(check, options, part);
   StepInputs inputs{check,        groups_,   checked_clip(check, options),
-                    options.seed, exchange_, group_statistics_};
+                    options.seed, exchange_, group_statistics_,
+                    traced_};
+  if (traced_.max_grad_norm) inputs.clip.max_norm = *traced_.max_grad_norm;
   for (std::size_t g = 0; g < groups_.size(); ++g) groups_[g].validate(check, labels_[g]);
   const bool measures =
       !options.grad_norm && (options.max_grad_norm || options.skip_nonfinite || options.norm_out);

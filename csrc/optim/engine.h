@@ -23,6 +23,7 @@
 #include "core/tensor_list.h"
 #include "optim/metadata_cache.h"
 #include "optim/shards.h"
+#include "optim/traced.h"
 #include "optimcore/step.h"
 
 namespace optimcore::detail {
@@ -114,6 +115,9 @@ class Engine {
   /// square of the whole norm for that parameter to go by. It holds until the next `begin`.
   void set_squares(const Tensor& squares) { squares_ = squares; }
 
+  /// It holds until the next `begin`.
+  void set_traced(Traced traced) { traced_ = std::move(traced); }
+
   /// Adds a parameter, whose weight is bound, to the step. Returns whether its slots are new.
   bool select(Checker& check, std::size_t position, std::uint32_t group) {
     const ParameterRecord& param = records_[position];
@@ -176,6 +180,7 @@ class Engine {
   std::vector<Selected> selected_;
   Exchange exchange_;
   std::optional<Tensor> squares_;
+  Traced traced_;
 
   // The plan, and what it was made for.
   bool stale_ = true;

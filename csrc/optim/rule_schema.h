@@ -75,6 +75,7 @@ std::vector<Field> fields_of() {
   field("ema_decay", o.storage.ema_decay, kFraction);
   // To the core "all" is "state". Moving gradients is up to the front end.
   field("offload", o.storage.offload, std::array{"none", "state", "all"}, NoneIsFirst{});
+  if constexpr (HasOptaxForm<typename Rule::Options>) o.optax.fields(field);
   return field.fields;
 }
 
@@ -90,6 +91,13 @@ void declare_state(const Hyperparameters& group, StateDeclaration& out) {
   out.group_statistics.assign(group_statistics.begin(), group_statistics.end());
   out.weight_update = o.storage.weight_update;
   out.state_dtype = o.storage.state_dtype;
+  out.first_moment_dtype = out.state_dtype;
+  if constexpr (HasOptaxForm<typename Rule::Options>) {
+    using enum OptaxForm::FirstMoment;
+    if (o.optax.mu_dtype != as_state)
+      out.first_moment_dtype =
+          o.optax.mu_dtype == float32 ? StateDType::float32 : StateDType::bfloat16;
+  }
   out.has_average = o.storage.ema_decay.has_value();
   out.offloads = o.storage.offload != Offload::none;
   out.uses_count = Rule::kUsesCount;
@@ -132,7 +140,7 @@ const Schema& make_schema() {
 }
 
 #define OPTIMCORE_DEFINE_SCHEMA(Rule, RuleStages)             \
-  const Schema& schema_of(const Rule::Options& /*options*/) { \
+  const Schema& schema_of(const Rule##Options& /*options*/) { \
     return make_schema<Rule, RuleStages<Rule>>();             \
   }
 #define OPTIMCORE_HOST_ELEMENTWISE(Rule) OPTIMCORE_DEFINE_SCHEMA(Rule, ElementwiseStages)

@@ -89,7 +89,6 @@ class RuleTables : public Stages {
     const TensorEntry<kOperands>& entry = list_.entries[i];
     const auto is_encoded = [](Encoding encoding) { return encoding != Encoding::full; };
     return (size_of(entry.dtype[kWeight]) == 2 && entry.data[kMaster] == nullptr) ||
-           entry.data[kUpdate<Rule>] != nullptr ||
            std::ranges::any_of(compressed_[i].encodings, is_encoded);
   }
 
@@ -106,6 +105,9 @@ class RuleTables : public Stages {
     prepare_ = {};
     prepare_.clip = inputs.clip;
     prepare_.seed = inputs.seed;
+    prepare_.noise_words = inputs.traced.noise_words;
+    traced_count_ = inputs.traced.options.size();
+    if (traced_count_ > 0) executor.stage(traced_, inputs.traced.options);
     executor.stage(prepare_.entries, list_.entries);
     executor.stage(prepare_.params, params_);
     executor.stage(prepare_.groups.options, groups_);
@@ -122,6 +124,12 @@ class RuleTables : public Stages {
   }
 
   void compute_coefficients(const Executor& executor, const double* squares) const {
+    if (traced_count_ > 0) {
+      // The table is this step's own copy.
+      auto* table = const_cast<typename Rule::Options*>(prepare_.groups.options);
+      executor.decide(FillInOptions{{}, traced_, reinterpret_cast<char*>(table), sizeof *table},
+                      nullptr, traced_count_);
+    }
     executor.decide(prepare_, squares, params_.size());
   }
 
@@ -145,6 +153,8 @@ class RuleTables : public Stages {
   static double least_denominator([[maybe_unused]] const typename Rule::Options& o) {
     if constexpr (requires { Rule::least_denominator(o); }) {
       return Rule::least_denominator(o);
+    } else if constexpr (kHasSquare<Rule> && HasOptaxForm<typename Rule::Options>) {
+      return o.eps + std::sqrt(o.optax.eps_root);
     } else if constexpr (kHasSquare<Rule>) {
       return o.eps;
     } else {
@@ -161,6 +171,8 @@ class RuleTables : public Stages {
   std::vector<ParameterMetadata> params_;
   std::vector<double*> statistics_;
   bool may_flush_ = true;
+  const TracedOption* traced_ = nullptr;
+  std::size_t traced_count_ = 0;
 };
 
 }  // namespace optimcore::detail

@@ -49,18 +49,37 @@ struct FieldCheck {
   void operator()(bool /*flag*/) const {}
 };
 
-/// Replaces each number in the fields, but for scalars, by `exchange(number)`. None is NaN.
+/// Replaces each number in the fields, but for scalars, by `exchange(number, field)`. None is NaN.
+/// A double is passed by reference, where it lies.
 template <class Exchange>
 void exchange_numbers(Hyperparameters& group, Exchange exchange) {
   for (const Field& field : group.schema().fields) {
+    const auto each = [&](auto& numbers) {
+      for (double& number : numbers) number = exchange(number, field);
+    };
     group.visit(field, [&]<class T>(T& value) {
       if constexpr (std::is_same_v<T, std::array<double, 2>>) {
-        for (double& number : value) number = exchange(number);
-      } else if constexpr (std::is_same_v<T, std::optional<double>>) {
-        const double number = exchange(value.value_or(NAN));
-        value = std::isnan(number) ? std::nullopt : T(number);
+        each(value);
+      } else if constexpr (std::is_same_v<T, NSCoefficients>) {
+        each(value.every_step);
+        std::vector triples(value.each_step.begin(), value.each_step.end());
+        triples.resize(
+            static_cast<std::size_t>(exchange(static_cast<double>(triples.size()), field)));
+        value.each_step = {};
+        for (auto& triple : triples) {
+          each(triple);
+          value.each_step.push_back(triple);
+        }
+      } else if constexpr (std::is_same_v<T, double>) {
+        value = exchange(value, field);
       } else if constexpr (std::is_arithmetic_v<T>) {
-        value = static_cast<T>(exchange(value));
+        value = static_cast<T>(exchange(static_cast<double>(value), field));
+      } else if constexpr (std::is_same_v<T, std::optional<double>>) {
+        const double number = value ? exchange(*value, field) : exchange(NAN, field);
+        value = std::isnan(number) ? std::nullopt : T(number);
+      } else if constexpr (requires { value.has_value(); }) {
+        const double number = exchange(value ? static_cast<double>(*value) : NAN, field);
+        value = std::isnan(number) ? T() : T(static_cast<typename T::value_type>(number));
       }
     });
   }
@@ -97,15 +116,27 @@ StateDeclaration Hyperparameters::declaration() const {
 }
 
 void Hyperparameters::pack(std::vector<double>& numbers) {
-  exchange_numbers(*this, [&](double number) { return numbers.emplace_back(number); });
+  exchange_numbers(
+      *this, [&](double number, const Field& /*field*/) { return numbers.emplace_back(number); });
 }
 
 void Hyperparameters::unpack(std::span<const double>& numbers, const Scalar& rate) {
-  exchange_numbers(*this, [&](double /*old*/) {
+  exchange_numbers(*this, [&](double /*old*/, const Field& /*field*/) {
     if (numbers.empty()) throw ValueError("the hyperparameters were packed for another rule");
     return std::exchange(numbers, numbers.subspan(1)).front();
   });
   lr() = rate;
+}
+
+std::pair<const Field*, std::uint32_t> Hyperparameters::packed_number(std::size_t k) {
+  std::pair<const Field*, std::uint32_t> found{};
+  exchange_numbers(*this, [&](const double& number, const Field& field) {
+    const auto offset =
+        reinterpret_cast<std::uintptr_t>(&number) - reinterpret_cast<std::uintptr_t>(bytes_);
+    if (k-- == 0 && offset < kCapacity) found = {&field, offset};
+    return number;
+  });
+  return found;
 }
 
 Scalar& Hyperparameters::lr() {
@@ -129,6 +160,7 @@ const Schema& schema_named(std::string_view name) {
   for (const Schema* schema : all_schemas()) {
     if (name == schema->name) return *schema;
   }
+  if (name == optax_adafactor_schema().name) return optax_adafactor_schema();
   throw ValueError("there is no rule named " + std::string(name));
 }
 

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "core/check.h"
+#include "optim/rules/optax_form.h"
 #include "optim/slots.h"
 
 namespace optimcore::detail {
@@ -109,9 +110,12 @@ class Hyperparameters {
   /// As plain numbers, and back. All that are tensors, such as `lr`, are given separately.
   void pack(std::vector<double>& numbers);
   void unpack(std::span<const double>& numbers, const Scalar& rate);
+  /// The field that the `k`-th of those belongs to, and where in the options it lies. The field
+  /// is null unless that number is a double.
+  std::pair<const Field*, std::uint32_t> packed_number(std::size_t k);
 
  private:
-  static constexpr std::size_t kCapacity = sizeof(MuonOptions);
+  static constexpr std::size_t kCapacity = sizeof(WithOptax<MuonOptions>);
 
   const Schema* schema_;
   bool negative_lr_allowed_ = false;
@@ -146,7 +150,7 @@ struct Schema {
 };
 
 std::span<const Schema* const> all_schemas();
-/// Throws ValueError if there is none of that name.
+/// Also finds those that only optimcore.jax uses. Throws ValueError if there is none of that name.
 const Schema& schema_named(std::string_view name);
 
 inline bool Hyperparameters::takes(const Dims& shape) const {

@@ -45,7 +45,8 @@ Slots slots_for(const StateDeclaration& declaration, const Tensor& weight) {
     const SlotSpec& spec = declaration.moments[k];
     if (!spec.is_used()) continue;
     const bool compressed = spec.compressible && real == DType::float32;
-    const Encoding encoding = compressed ? encoding_for(declaration.state_dtype) : Encoding::full;
+    const StateDType stored = k == 0 ? declaration.first_moment_dtype : declaration.state_dtype;
+    const Encoding encoding = compressed ? encoding_for(stored) : Encoding::full;
     dispatch_encoding(encoding, [&]<class E>(E) {
       const DType dtype = compressed ? E::kDType : real;
       slots.push_back({spec, Role::moment, k, encoding, dense_like(weight, dtype)});

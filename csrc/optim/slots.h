@@ -53,7 +53,7 @@ struct StateDeclaration {
   std::vector<SlotSpec> moments, statistics;
   std::vector<SlotSpec> group_statistics = {};  ///< float64 scalars that a group's weights share.
   WeightUpdate weight_update = WeightUpdate::master;
-  StateDType state_dtype = StateDType::float32;
+  StateDType state_dtype = StateDType::float32, first_moment_dtype = StateDType::float32;
   bool has_average = false;
   bool offloads = false;
   /// False if the formula asks no more of the count than whether it is 1.

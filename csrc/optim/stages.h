@@ -31,6 +31,7 @@ struct StepInputs {
   std::uint64_t seed;
   const Exchange& exchange;                      ///< Empty unless the front end knows of shards.
   const std::vector<double*>& group_statistics;  ///< For each group, one for each of the rule's.
+  const Traced& traced;
 };
 
 /// For a rule that needs more of other ranks' shards than the totals of a reduce hook.

@@ -58,6 +58,7 @@ struct PrepareStep : Decision {
   const std::int64_t* stride_table;
   CompressedFor<Rule>* compressed;
   std::uint64_t seed;
+  const std::uint32_t* noise_words;  ///< As in `Traced`. If not null, they replace `seed`.
 
   OPTIMCORE_DEVICE_INLINE void report(double squares) const {
     if (counters != nullptr) counters[0] = 0;
@@ -94,11 +95,15 @@ struct PrepareStep : Decision {
     const ParameterMetadata param = params[entry];
     const auto& options = groups.options[param.group];
     const CompressedMetadata<Rule>& stored = compressed_metadata[entry];
+    const std::uint32_t* words = noise_words;
+    const std::uint64_t key = words != nullptr
+                                  ? noise_key(std::uint64_t{words[1]} << 32 | words[0], t,
+                                              param.position, words[2 + entry])
+                                  : noise_key(seed, t, param.position, stored.first_index);
     compressed[entry] = {
         stored.scales,
-        stored.index_strides_at != 0 ? stride_table + stored.index_strides_at : nullptr,
-        noise_key(seed, t, param.position, stored.first_index), stored.encodings,
-        options.storage.weight_update == WeightUpdate::stochastic};
+        stored.index_strides_at != 0 ? stride_table + stored.index_strides_at : nullptr, key,
+        stored.encodings, options.storage.weight_update == WeightUpdate::stochastic};
   }
 };
 
@@ -141,7 +146,7 @@ struct Apply : StepKernel<Rule, Policy> {
     const auto p = stored.weight();
     const auto step = Rule::update(p, c.grad.times(g), moments, c.rule);
     // The weight goes first, which frees its registers for encoding the moments.
-    move_weight<Rule, Policy>(stored, p, step, c.average_share);
+    move_weight<Rule>(stored, p, step, c.average_share);
     store_moments<Rule>(stored, moments);
   }
 };

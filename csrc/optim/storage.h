@@ -162,10 +162,10 @@ OPTIMCORE_DEVICE_INLINE void store_moments(const Accessor& stored, const Moments
 
 /// Moves weight `p` down by `step`, or writes that as its update. Any average then moves a `share`
 /// of the way to the new weight.
-template <class Rule, class Policy, class Accessor, class V, class T>
+template <class Rule, class Accessor, class V, class T>
 OPTIMCORE_DEVICE_INLINE void move_weight(const Accessor& stored, V p, V step, T share) {
   p = p - step;
-  if (Policy::kIsCompressed && stored.at.has(kUpdate<Rule>)) {
+  if (stored.at.has(kUpdate<Rule>)) {
     store(stored.at, kUpdate<Rule>, V(0) - step);
   } else {
     p = stored.set_weight(p);

@@ -93,7 +93,7 @@ struct Finish : StepKernel<Rule, Policy> {
     }
     const auto step = Rule::finish(p, u, moments, c.rule, c.ratio);
     if constexpr (!kAdvanced) store_moments<Rule>(stored, moments);
-    move_weight<Rule, Policy>(stored, p, step, c.average_share);
+    move_weight<Rule>(stored, p, step, c.average_share);
   }
 };
 

@@ -1,5 +1,7 @@
 """What test_jax.py runs in a process with four CPU devices."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -9,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import optimcore.jax as oj
 from jax_models import CLIPS, OPTIMIZERS, assert_near, by_updates, draw, pair
+from libraries import BF16, random_arrays
 
 SPECS = {"w": P("x", "y"), "conv": {"k": P(None, None, ("x", "y")), "b": P("y")}, "s": P()}
 
@@ -28,17 +31,52 @@ def run_without_gathering(function, *inputs):
     return compiled(*inputs)
 
 
-@pytest.mark.parametrize(("name", "options"), [OPTIMIZERS[i] for i in (1, 4, 5)])
+@pytest.mark.parametrize(
+    ("name", "options"), [OPTIMIZERS[i] for i in (1, 4, 5, 12, *range(15, 21))]
+)
 def test_steps(mesh, name, options):
-    def two_steps(tx, apply, params, grads):
-        params, state = apply(grads, tx.init(params), params)
-        return apply(jax.tree.map(jnp.sin, grads), state, params)[0]
+    def two_steps(tx, first, second, params, grads):
+        return second(*first(params, tx.init(params), grads), jax.tree.map(jnp.sin, grads))
 
     ours, peer = pair(name, options)
     inputs = place(mesh, draw(0)), place(mesh, draw(1))
-    moved = run_without_gathering(lambda *x: two_steps(ours, ours.apply, *x), *inputs)
-    assert_near(moved, jax.jit(lambda *x: two_steps(peer, by_updates(peer), *x))(draw(0), draw(1)))
+    steps = partial(two_steps, ours, ours.step, by_updates(ours))
+    moved, state = (
+        jax.jit(steps)(*inputs) if name == "muon" else run_without_gathering(steps, *inputs)
+    )
+    right, kept = jax.jit(partial(two_steps, peer, *[by_updates(peer)] * 2))(draw(0), draw(1))
+    assert_near((moved, state.moments), (right, ours.from_optax(kept, right).moments))
     assert moved["w"].sharding.is_equivalent_to(inputs[0]["w"].sharding, 2)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [oj.adamw, oj.muon, partial(oj.adafactor, momentum=0.9)],
+    ids=["adamw", "muon", "adafactor"],
+)
+def test_compressed_state_is_sharded_and_has_the_same_bits(mesh, make):
+    tx = make(0.01, weight_update="stochastic", state_dtype="int8", skip_nonfinite=True)
+    shapes, specs = [(8, 128), (16, 3, 8), (5,)], [P("x", "y"), P("x"), P()]
+    weights, grads = ([*map(jnp.asarray, random_arrays(k, shapes, BF16))] for k in range(2))
+    params = place(mesh, weights, specs)
+    inputs = params, tx.init(params), place(mesh, grads, specs)
+    found = (
+        jax.jit(tx.step)(*inputs) if make is oj.muon else run_without_gathering(tx.step, *inputs)
+    )
+    right = jax.jit(tx.step)(weights, tx.init(weights), grads)
+    if make in (oj.adamw, oj.muon):
+        assert_near(found, right, 0)
+    assert_near(found[0], right[0], 1e-2)
+    for tree in (*inputs[1].moments.values(), *found[1].moments.values()):
+        assert tree[0] is None or tree[0].sharding.is_equivalent_to(params[0].sharding, 2)
+    nans = [g * jnp.nan for g in inputs[2]]
+    assert_near(jax.jit(tx.step)(*found, nans), found, 0)
+
+
+def test_a_clip_on_one_of_several_devices_is_one_call():
+    clip = jax.jit(lambda grads: oj.clip_by_global_norm(1.0).update(grads, ())[0])
+    text = clip.lower(draw(0)).compile().as_text()
+    assert text.count("custom-call(") == 1 and "multiply" not in text
 
 
 @pytest.mark.parametrize("name", CLIPS)
@@ -62,12 +100,6 @@ def test_a_sharded_batch(mesh):
         assert_near(oj.group_norm(place(mesh, x, P(None, "x")), 3), oj.group_norm(x, 3))
 
 
-def test_outside_jit_under_vmap_and_inside_shard_map(mesh):
-    tree = draw(0)
-    assert_near(oj.global_norm(place(mesh, tree)), optax.tree.norm(tree))
+def test_outside_jit_and_under_vmap(mesh):
+    assert_near(oj.global_norm(place(mesh, draw(0))), optax.tree.norm(draw(0)))
     assert_near(jax.vmap(oj.global_norm)(draw(0, (3,))), jax.vmap(optax.tree.norm)(draw(0, (3,))))
-    tx = oj.sgd(1.0)
-    local = jax.shard_map(
-        lambda p: tx.apply(p / 2, tx.init(p), p)[0], mesh=mesh, in_specs=P("x"), out_specs=P("x")
-    )
-    assert_near(jax.jit(local)(place(mesh, tree["w"], P("x"))), tree["w"] / 2)

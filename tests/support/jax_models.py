@@ -5,12 +5,19 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from optax.contrib import MuonDimensionNumbers as Axes
 
 import optimcore.jax as oj
 from libraries import F32, F64, random_arrays
 
 SHAPES = {"w": (8, 12), "conv": {"k": (2, 3, 4, 8), "b": (8,)}, "s": ()}
 MASK = {"w": True, "conv": False, "s": True}
+
+
+def axes_of(matrix, kernel):
+    return {"w": matrix, "conv": {"k": kernel, "b": None}, "s": None}
+
+
 OPTIMIZERS = [
     ("adam", {"learning_rate": 0.01, "b1": 0.8, "eps": 1e-3}),
     (
@@ -37,6 +44,67 @@ OPTIMIZERS = [
         },
     ),
     ("lion", {"learning_rate": 0.01}),
+    ("nadam", {"learning_rate": 0.01, "eps_root": 1e-2}),
+    ("nadamw", {"learning_rate": 0.01, "weight_decay": optax.linear_schedule(1, 0.1, 3)}),
+    ("lamb", {"learning_rate": 0.01, "eps_root": 1e-2}),
+    ("radam", {"learning_rate": 0.01, "b2": 0.9, "eps": 1e-2, "threshold": 4.2, "nesterov": True}),
+    ("rmsprop", {"learning_rate": 0.01, "eps": 1e-2, "initial_scale": 0.5}),
+    (
+        "rmsprop",
+        {
+            "learning_rate": optax.linear_schedule(0.1, 0.01, 3),
+            "eps": 0.1,
+            "eps_in_sqrt": False,
+            "centered": True,
+            "momentum": 0.8,
+            "nesterov": True,
+        },
+    ),
+    ("rmsprop", {"learning_rate": 0.01, "bias_correction": True}),
+    ("adagrad", {"learning_rate": 0.1, "eps": 1e-2}),
+    ("adafactor", {}),
+    (
+        "adafactor",
+        {
+            "learning_rate": 0.1,
+            "min_dim_size_to_factor": 4,
+            "clipping_threshold": 0.5,
+            "momentum": 0.8,
+            "weight_decay_rate": 0.1,
+            "weight_decay_mask": MASK,
+        },
+    ),
+    (
+        "adafactor",
+        {
+            "learning_rate": 0.1,
+            "min_dim_size_to_factor": 2,
+            "decay_offset": -3,
+            "multiply_by_parameter_scale": False,
+            "clipping_threshold": None,
+        },
+    ),
+    ("muon", {"learning_rate": 0.02, "weight_decay": 0.1, "adam_weight_decay": 0.2}),
+    (
+        "muon",
+        {
+            "learning_rate": 0.02,
+            "ns_coeffs": "dion",
+            "nesterov": False,
+            "adam_learning_rate": 0.01,
+            "consistent_rms": 0.3,
+            "weight_decay": 0.5,
+            "weight_decay_mask": MASK,
+            "muon_weight_dimension_numbers": axes_of(Axes(1, 0), Axes((0, 1, 2), 3)),
+        },
+    ),
+    (
+        "muon",
+        {
+            "learning_rate": 0.02,
+            "muon_weight_dimension_numbers": axes_of(Axes(1, 0), Axes(-1, (0, 2))),
+        },
+    ),
 ]
 CLIPS = ["clip", "clip_by_global_norm", "clip_by_block_rms", "adaptive_grad_clip"]
 optimizers = pytest.mark.parametrize(
@@ -61,20 +129,28 @@ def assert_near(actual, expected, tolerance=2e-5, floor=None):
         )
 
 
+def tolerance_of(name):
+    """On a GPU Muon iterates in bfloat16."""
+    return 5e-3 if name == "muon" and jax.default_backend() != "cpu" else 2e-5
+
+
 def by_updates(tx):
-    def apply(grads, state, params):
+    def step(params, state, grads):
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
-    return apply
+    return step
 
 
-def train(tx, apply, params, many_grads):
-    return jax.lax.scan(
-        lambda c, g: (apply(g, c[1], c[0]), None), (params, tx.init(params)), many_grads
-    )[0][0]
+def train(tx, step, params, many_grads, state=None):
+    start = params, tx.init(params) if state is None else state
+    return jax.lax.scan(lambda carry, grads: (step(*carry, grads), None), start, many_grads)[0]
+
+
+def in_optax(name):
+    return optax.contrib.muon if name == "muon" else getattr(optax, name)
 
 
 def pair(name, options):
-    peer = optax.chain(optax.clip_by_global_norm(10.0), getattr(optax, name)(**options))
+    peer = optax.chain(optax.clip_by_global_norm(10.0), in_optax(name)(**options))
     return getattr(oj, name)(**options, max_grad_norm=10.0), peer

@@ -14,6 +14,7 @@ py::dict defaults_of(const Schema& schema) {
   py::dict values;
   Hyperparameters group = schema.defaults();
   for (const detail::Field& field : schema.fields) {
+    if (std::string_view(field.name).starts_with("optax.")) continue;
     group.visit(field, [&]<class T>(T& value) {
       if constexpr (std::is_same_v<T, Scalar>) {
         values[field.name] = value.value;
@@ -40,6 +41,19 @@ std::vector<double> pack(const Schema& schema, const py::dict& values) {
   std::vector<double> numbers;
   checked_group(call, schema, values, Name::kWhole, OtherKeys::refused).pack(numbers);
   return numbers;
+}
+
+/// Where each field's numbers start among those that `pack` gives, if they can be traced.
+py::dict packed_places(const Schema& schema, const py::dict& values) {
+  Call call(schema.name);
+  Hyperparameters group = checked_group(call, schema, values, Name::kWhole, OtherKeys::refused);
+  std::vector<double> numbers;
+  group.pack(numbers);
+  py::dict places;
+  for (std::size_t k = numbers.size(); k-- > 0;) {
+    if (const detail::Field* field = group.packed_number(k).first) places[field->name] = k;
+  }
+  return places;
 }
 
 /// Of a row-major weight.
@@ -99,6 +113,7 @@ void bind_schema(py::module_& module) {
       .def("group_slots", &group_slots)
       .def("defaults", &defaults_of)
       .def("pack", &pack)
+      .def("packed_places", &packed_places)
       .def("slots", &slots)
       .def("state_names", &state_names);
   py::enum_<detail::Part>(module, "Part")
@@ -110,6 +125,7 @@ void bind_schema(py::module_& module) {
   for (const Schema* schema : detail::all_schemas())
     schemas[schema->name] = py::cast(schema, py::return_value_policy::reference);
   module.attr("schemas") = schemas;
+  module.def("schema_named", &detail::schema_named, py::return_value_policy::reference);
   module.def("recode", &recode);
 }
 

@@ -27,5 +27,7 @@ inline Tensor counts_from_pairs(void* data, const Dims& shape, Device device) {
 }
 
 void run_operation(Frame& frame);
+/// The operation is the name of a rule.
+void run_step(Frame& frame);
 
 }  // namespace optimcore::bindings

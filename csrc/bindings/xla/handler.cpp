@@ -8,6 +8,7 @@
 
 #include "backend/cpu/thread_pool_adapter.h"
 #include "bindings/python/bind.h"
+#include "bindings/xla/blas.h"
 #include "bindings/xla/frame.h"
 #include "core/backend.h"
 #include "core/check.h"
@@ -29,6 +30,9 @@ Tensor tensor_of(ffi::AnyBuffer buffer, Device device) {
     case ffi::F32: return view(data, DType::float32, shape, device);
     case ffi::F16: return view(data, DType::float16, shape, device);
     case ffi::BF16: return view(data, DType::bfloat16, shape, device);
+    case ffi::S16: return view(data, DType::int16, shape, device);
+    case ffi::U32: return view(data, DType::float32, shape, device);  // Only its address is used.
+    case ffi::S8:
     case ffi::U8: return view(data, DType::int8, shape, device);
     case ffi::S32:
       if (shape.size() == 2 && shape[1] == 2) return counts_from_pairs(data, shape, device);
@@ -103,6 +107,7 @@ auto make_handler() {
           ThreadPoolAdapter pool(
               [&](ThreadPoolAdapter::Task task) { threads.Schedule(std::move(task)); });
           Context context;
+          context.multiply = multiply_with_blas;
           context.threads = static_cast<int>(
               std::clamp<std::int64_t>(threads.num_threads(), 1, detail::cpu::thread_count(0)));
           return run<kReplayable>(std::move(context), Device::cpu(), frame...);
@@ -124,8 +129,9 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* call) {
   return nullptr;
 }
 
-/// A number that is known, or an array's shape and dtype.
-using Abstract = std::variant<double, std::pair<std::vector<std::int64_t>, std::string>>;
+/// A number that is known, an array's shape and dtype, or a vector of known numbers.
+using Abstract =
+    std::variant<double, std::pair<std::vector<std::int64_t>, std::string>, std::vector<double>>;
 
 /// Throws what the operation would. `paths` name the entries of its lists.
 void dry_run(const std::string& operation, const std::vector<Abstract>& in,
@@ -136,6 +142,8 @@ void dry_run(const std::string& operation, const std::vector<Abstract>& in,
   const auto imagine = [&](const Abstract& array) {
     if (const double* known = std::get_if<double>(&array))
       return view(&values.emplace_back(*known), DType::float64, {});
+    if (const auto* known = std::get_if<std::vector<double>>(&array))
+      return view(known->data(), DType::float64, {std::ssize(*known)});
     const auto& [shape, dtype] = std::get<1>(array);
     void* data = reinterpret_cast<void*>(unmapped);  // NOLINT(performance-no-int-to-ptr)
     if (shape.empty()) data = &values.emplace_back();
@@ -151,6 +159,7 @@ void dry_run(const std::string& operation, const std::vector<Abstract>& in,
   Workspace workspace;
   workspace.contents().dry_run = true;
   frame.context.workspace = &workspace;
+  frame.context.multiply = multiply_with_blas;
   frame.context.name = [&](std::string_view list, std::size_t i) {
     return std::string(list) + (i < paths.size() ? paths[i] : "");
   };
@@ -167,6 +176,10 @@ void bind_xla_handlers(pybind11::module_& module) {
     const auto plain = on_cuda ? &handle<true, false> : &handle<false, false>;
     const auto with_scratch = on_cuda ? &handle<true, true> : &handle<false, true>;
     return pybind11::capsule(reinterpret_cast<void*>(replayable ? with_scratch : plain));
+  });
+  module.def("xla_use_blas", [](const pybind11::capsule& sgemm, const pybind11::capsule& dgemm) {
+    gemm<double> = reinterpret_cast<Gemm<double>>(dgemm.get_pointer());
+    gemm<float> = reinterpret_cast<Gemm<float>>(sgemm.get_pointer());
   });
   module.def("xla_dry_run", &dry_run);
   module.def("require_floating",

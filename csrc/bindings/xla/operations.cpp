@@ -2,8 +2,8 @@
 #include <map>
 
 #include "bindings/xla/frame.h"
-#include "core/backend.h"
-#include "optim/engine.h"
+#include "core/check.h"
+#include "optim/encodings/recode.h"
 #include "optimcore/optimcore.h"
 
 namespace optimcore::bindings {
@@ -13,65 +13,11 @@ using Tensors = std::span<const Tensor>;
 
 std::int64_t* counts_in(const Tensor& tensor) { return static_cast<std::int64_t*>(tensor.data); }
 
-/// Copies a vector of magnitudes to one of another precision: each is its own 1-norm.
-void convert(const Tensor& from, const Tensor& to, Context context) {
-  std::vector<Tensor> each;
-  each.reserve(from.size());
-  for (std::int64_t i = 0; i < from.size(); ++i) {
-    each.push_back(
-        view(static_cast<char*>(from.data) + i * size_of(from.dtype), from.dtype, {}, from.device));
-  }
-  context.reduce = nullptr;
-  tensor_norms(each, view(to.data, to.dtype, {from.size()}, to.device), 1, context);
-}
-
-/// in: lr, the global norm, then the gradients, and then what `out` aliases.
-/// out: the counts, two sums for each weight if in parts, the weights, and each further slot in
-/// turn. numbers: max_grad_norm, then the packed groups. integers: the part, whether the norm is
-/// given, skip_nonfinite, and each weight's group.
-void step(Frame& f) {
-  const detail::Schema& schema = detail::schema_named(f.operation);
-  const auto part = static_cast<detail::Part>(f.integers[0]);
-  const auto membership = f.integers.subspan(3);
-  const std::size_t count = membership.size();
-  const Device device = f.out.at(0).device;
-  // XLA may give a result other memory than its alias, when it fuses the call with slices.
-  const detail::Backend backend(device, f.context);
-  for (std::size_t k = 0; 2 + count + k < f.in.size(); ++k) {
-    const void* given = f.in[2 + count + k].data;
-    if (given != f.out.at(k).data) backend.copy(f.out[k].data, given, detail::bytes_of(f.out[k]));
-  }
-
-  thread_local detail::Engine engine;
-  detail::Checker check(schema.name, f.context);
-  engine.begin();
-  for (auto numbers = f.numbers.subspan(1); !numbers.empty();) {
-    detail::Hyperparameters group = schema.defaults();
-    group.unpack(numbers, f.scalar(0));
-    engine.add_group(group);
-  }
-  for (std::size_t i = 0; i < count; ++i) {
-    detail::ParameterRecord& param = engine.record(i);
-    engine.bind(param.weight, f.out.at(2 + i));
-    engine.bind_gradient(param.grad, f.in.at(2 + i));
-    engine.select(check, i, membership[i]);
-    engine.bind(param.state[0], view(counts_in(f.out[0]) + i, DType::int64, {}, device));
-    for (std::size_t k = 1; k < param.state.size(); ++k)
-      engine.bind(param.state[k], f.out.at(2 + k * count + i));
-  }
-  StepOptions options;
-  if (f.integers[1] != 0)
-    options = {.max_grad_norm = f.numbers[0],
-               .skip_nonfinite = f.integers[2] != 0,
-               .grad_norm = f.scalar(1)};
-  if (part != detail::Part::whole) {
-    f.context.reduce = [&](const Totals& totals) {
-      const Tensor own = view(totals.values, DType::float64, {f.out[1].size()}, f.out[1].device);
-      const bool exports = part == detail::Part::first;
-      convert(exports ? own : f.out[1], exports ? f.out[1] : own, f.context);
-    };
-  }
-  engine.step(check, options, f.context, part);
+/// in: float32 values. out: their int8 codes, and the scales. integers: whether they are squares.
+void encode(Frame& f) {
+  const Tensor& scales = f.out.at(1);
+  const Tensor flat = view(scales.data, scales.dtype, {scales.size()}, scales.device);
+  detail::recode({f.in.at(0)}, {f.out.at(0), flat}, f.integers[0] != 0, f.context);
 }
 
 /// integers: an encoded `UnitAxes`.
@@ -132,6 +78,7 @@ void run_operation(Frame& frame) {
          adaptive_grad_clip(grads_in(f, f.out.size()), Tensors(f.in).last(f.out.size()), f.out,
                             {f.scalar(0), f.numbers[0], axes_in(f)}, f.context);
        }},
+      {"encode", encode},
       {"per_example_clip", clip_examples},
       {"group_norm",
        [](Frame& f) {
@@ -146,7 +93,7 @@ void run_operation(Frame& frame) {
   };
   // Any other name is a rule's.
   const auto found = kOperations.find(frame.operation);
-  (found != kOperations.end() ? found->second : step)(frame);
+  (found != kOperations.end() ? found->second : run_step)(frame);
 }
 
 }  // namespace optimcore::bindings

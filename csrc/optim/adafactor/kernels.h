@@ -250,7 +250,7 @@ struct ApplyDirection : DirectionKernel<Policy, kRegular> {
     const auto p = stored.weight();
     const auto u = AdafactorFormula::direction(c.grad.times(g), row, column, c.rule);
     const auto step = AdafactorFormula::update(p, u, moments, c.rule);
-    move_weight<AdafactorFormula, Policy>(stored, p, step, c.average_share);
+    move_weight<AdafactorFormula>(stored, p, step, c.average_share);
     store_moments<AdafactorFormula>(stored, moments);
   }
 };

@@ -107,4 +107,8 @@ class AdafactorStages final : public RuleTables<AdafactorFormula> {
 OPTIMCORE_DEFINE_SCHEMA(Adafactor, AdafactorStages)
 OPTIMCORE_DEFINE_SCHEMA(TransformersAdafactor, AdafactorStages)
 
+const Schema& optax_adafactor_schema() {
+  return make_schema<OptaxAdafactor, AdafactorStages<OptaxAdafactor>>();
+}
+
 }  // namespace optimcore::detail

@@ -50,8 +50,7 @@ void MuonBatch::Pieces::add(const MuonParameter& param, const MatrixBox& box,
   pieces.push_back({param.entry, indices.first, indices.strides_at, first_block, lr_factor, {}});
   sources.emplace_back(&param, distance(*param.operands[kGrad], parts[kGrad]));
   has_compressed_momentum |= size_of(momentum.dtype) < 4;
-  has_compressed_weights |= (size_of(param.weight().dtype) == 2 && operands[kMaster] == nullptr) ||
-                            operands[kUpdate<Muon>] != nullptr;
+  has_compressed_weights |= (size_of(param.weight().dtype) == 2 && operands[kMaster] == nullptr);
 }
 
 void MuonBatch::Pieces::add_staged(const MuonParameter& param, const Tensor& source,
@@ -109,7 +108,7 @@ void MuonBatch::Pieces::apply_results(const Executor& executor, const PieceTable
 }
 
 MuonBatch::MuonBatch(const ScheduledBatch& scheduled, std::span<const Iteration> iterations,
-                     std::span<const MuonOptions> groups, Scratch scratch)
+                     std::span<const Muon::Options> groups, Scratch scratch)
     : dtype_(scheduled.dtype) {
   std::vector<Staging> stagings;
   for (const StagedParameter& staged : scheduled.staged) {
@@ -139,7 +138,7 @@ MuonBatch::MuonBatch(const ScheduledBatch& scheduled, std::span<const Iteration>
 }
 
 void MuonBatch::add_matrix(const ScheduledMatrix& matrix, std::size_t number,
-                           const Staging* staging, const MuonOptions& options) {
+                           const Staging* staging, const Muon::Options& options) {
   const auto& [param, staged, box, stored, kind] = matrix;
   const Tensor source = box.in(staging != nullptr ? staging->whole : param->weight());
   const Tensor direction = stored.shaped_like(source, box, iteration_.input(number));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "optim/muon/schedule.h"
+#include "optim/rules/muon.h"
 
 namespace optimcore::detail {
 
@@ -9,7 +10,7 @@ class MuonBatch {
  public:
   /// `scratch` has the schedule's `bytes`. The schedule's parameters must outlive this.
   MuonBatch(const ScheduledBatch& scheduled, std::span<const Iteration> iterations,
-            std::span<const MuonOptions> groups, Scratch scratch);
+            std::span<const Muon::Options> groups, Scratch scratch);
 
   void follow_scratch(std::ptrdiff_t bytes);
   /// Also takes up the gradients' current addresses.
@@ -56,7 +57,7 @@ class MuonBatch {
   };
 
   void add_matrix(const ScheduledMatrix& matrix, std::size_t number, const Staging* staging,
-                  const MuonOptions& options);
+                  const Muon::Options& options);
   void scale_rows(const Executor& executor, PieceTables tables) const;
 
   DType dtype_;

@@ -27,14 +27,14 @@ struct PieceTables {
   const Piece* pieces;
   const std::int64_t* stride_table;
   const ParameterMetadata* params;
-  const MuonOptions* groups;
+  const Muon::Options* groups;
   const TensorCoefficients<Muon>* coefficients;
   const CompressedFor<Muon>* compressed;
 
   OPTIMCORE_DEVICE_INLINE bool is_idle(std::uint32_t entry) const {
     return coefficients[pieces[entry].param].idle;
   }
-  OPTIMCORE_DEVICE_INLINE const MuonOptions& options(std::uint32_t entry) const {
+  OPTIMCORE_DEVICE_INLINE const Muon::Options& options(std::uint32_t entry) const {
     return groups[params[pieces[entry].param].group];
   }
 };
@@ -136,7 +136,7 @@ struct ApplyResult : PieceKernel<Policy> {
     const auto stored = c.storage.on(at);
     const auto x = result(at);
     const auto p = stored.weight();
-    move_weight<Muon, Policy>(stored, p, Muon::finish(p, c.lr_factor * x, c.rule), c.average_share);
+    move_weight<Muon>(stored, p, Muon::finish(p, c.lr_factor * x, c.rule), c.average_share);
   }
 
  private:

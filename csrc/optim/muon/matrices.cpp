@@ -34,7 +34,7 @@ Tensor MatrixBox::in(Tensor tensor) const {
   return tensor;
 }
 
-std::vector<MatrixBox> matrices_in(const Dims& shape, const MuonOptions& options) {
+std::vector<MatrixBox> matrices_in(const Dims& shape, const Muon::Options& options) {
   const auto row_axis = static_cast<int>(Muon::row_axis(options));
   const auto product = [](const std::int64_t* begin, const std::int64_t* end) {
     return std::accumulate(begin, end, std::int64_t{1}, std::multiplies{});

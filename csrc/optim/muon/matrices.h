@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "optimcore/optimizers.h"
+#include "optim/rules/muon.h"
 
 namespace optimcore::detail {
 
@@ -19,7 +19,7 @@ struct MatrixBox {
 };
 
 /// `shape` must suit the options. An empty tensor has no matrices.
-std::vector<MatrixBox> matrices_in(const Dims& shape, const MuonOptions& options);
+std::vector<MatrixBox> matrices_in(const Dims& shape, const Muon::Options& options);
 
 /// A matrix in scratch memory. Transposing a matrix, or reordering its columns, does the same to
 /// its orthogonalisation. So it is stored in its source's memory order, and copied as a whole.

@@ -48,7 +48,7 @@ bool is_tall(const Tensor& stack) { return stack.shape[1] > stack.shape[2]; }
 
 }  // namespace
 
-Iteration iteration_of(const MuonOptions& options) {
+Iteration iteration_of(const Muon::Options& options) {
   const auto& each = options.ns_coefficients.each_step;
   if (!each.empty()) return {each.begin(), each.end()};
   Iteration same(options.ns_steps, options.ns_coefficients.every_step);

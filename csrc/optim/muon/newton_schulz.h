@@ -17,12 +17,13 @@
 #include "core/executor.h"
 #include "optim/muon/kernels.h"
 #include "optim/muon/scratch.h"
+#include "optim/rules/muon.h"
 
 namespace optimcore::detail {
 
 /// The coefficients of each step.
 using Iteration = std::vector<NSCoefficients::Triple>;
-Iteration iteration_of(const MuonOptions& options);
+Iteration iteration_of(const Muon::Options& options);
 
 /// Matrices of one kind share a stack, and so each of their products is one batched call.
 struct MatrixKind {

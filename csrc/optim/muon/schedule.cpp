@@ -29,7 +29,7 @@ struct Job {
   }
 };
 
-bool is_cut_across_ranks(const MuonParameter& param, const MuonOptions& options) {
+bool is_cut_across_ranks(const MuonParameter& param, const Muon::Options& options) {
   return param.shard && param.shard->group.cut_axes >> Muon::row_axis(options) != 0;
 }
 
@@ -42,7 +42,7 @@ bool shares_blocks(const MuonParameter& param, const std::vector<MatrixBox>& box
          });
 }
 
-void add_jobs(const MuonParameter& param, const MuonOptions& options, std::size_t iteration,
+void add_jobs(const MuonParameter& param, const Muon::Options& options, std::size_t iteration,
               std::vector<Job>& jobs) {
   const Tensor& weight = param.weight();
   const DType dtype = product_dtype(weight.dtype, weight.device);
@@ -63,7 +63,7 @@ void add_jobs(const MuonParameter& param, const MuonOptions& options, std::size_
     jobs.back().staged = {&param, is_cut ? std::optional(0) : std::nullopt};
 }
 
-void add_to_batch(ScheduledBatch& batch, const Job& job, std::span<const MuonOptions> groups) {
+void add_to_batch(ScheduledBatch& batch, const Job& job, std::span<const Muon::Options> groups) {
   std::optional<std::size_t> staged;
   if (job.staged) {
     const MuonParameter& param = *job.staged->param;
@@ -81,7 +81,7 @@ void add_to_batch(ScheduledBatch& batch, const Job& job, std::span<const MuonOpt
 
 /// Shares out jobs among `ranks`, each to the one with the least work so far. A batch ends when a
 /// rank's scratch is full.
-void add_batches(std::vector<Job>& jobs, int ranks, std::span<const MuonOptions> groups,
+void add_batches(std::vector<Job>& jobs, int ranks, std::span<const Muon::Options> groups,
                  std::vector<ScheduledBatch>& batches) {
   std::ranges::stable_sort(jobs, std::greater{}, [&](const Job& job) {
     return std::tuple(job.dtype, ranks > 1 ? job.cost() : 0, job.matrices[0].kind);
@@ -111,7 +111,7 @@ void add_batches(std::vector<Job>& jobs, int ranks, std::span<const MuonOptions>
 
 }  // namespace
 
-Staging StagedParameter::take_scratch(const MuonOptions& options, Scratch& scratch) const {
+Staging StagedParameter::take_scratch(const Muon::Options& options, Scratch& scratch) const {
   const DType dtype = compute_dtype(param->weight().dtype);
   const Tensor local = scratch.row_major(dtype, param->weight().shape);
   if (!owner) return {local, local, param->row_statistics};
@@ -125,7 +125,8 @@ Staging StagedParameter::take_scratch(const MuonOptions& options, Scratch& scrat
   return staging;
 }
 
-Schedule make_schedule(std::span<const MuonParameter> params, std::span<const MuonOptions> groups) {
+Schedule make_schedule(std::span<const MuonParameter> params,
+                       std::span<const Muon::Options> groups) {
   Schedule schedule;
   std::vector<Job> jobs;
   for (const MuonParameter& param : params) {
@@ -152,9 +153,10 @@ Schedule make_schedule(std::span<const MuonParameter> params, std::span<const Mu
   return schedule;
 }
 
-bool have_same_schedule(const MuonOptions& a, const MuonOptions& b) {
-  const auto key = [](const MuonOptions& o) {
-    return std::tie(o.ns_coefficients, o.ns_steps, o.adjust_lr_fn, o.batch_axes, o.split);
+bool have_same_schedule(const Muon::Options& a, const Muon::Options& b) {
+  const auto key = [](const Muon::Options& o) {
+    return std::tie(o.ns_coefficients, o.ns_steps, o.adjust_lr_fn, o.batch_axes, o.split,
+                    o.optax.rows_are_inputs);
   };
   return key(a) == key(b);
 }

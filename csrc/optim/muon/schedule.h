@@ -8,6 +8,7 @@
 
 #include "optim/muon/matrices.h"
 #include "optim/muon/newton_schulz.h"
+#include "optim/rules/muon.h"
 #include "optim/shards.h"
 
 namespace optimcore::detail {
@@ -34,7 +35,7 @@ struct StagedParameter {
   std::optional<int> owner;  ///< Set if ranks exchange it.
 
   bool is_ours() const { return !owner || *owner == param->shard->group.rank; }
-  Staging take_scratch(const MuonOptions& options, Scratch& scratch) const;
+  Staging take_scratch(const Muon::Options& options, Scratch& scratch) const;
 };
 
 struct ScheduledMatrix {
@@ -58,9 +59,10 @@ struct Schedule {
 };
 
 /// All ranks that share a parameter come to the same owner for it, and the same batches.
-Schedule make_schedule(std::span<const MuonParameter> params, std::span<const MuonOptions> groups);
+Schedule make_schedule(std::span<const MuonParameter> params,
+                       std::span<const Muon::Options> groups);
 
 /// Whether a schedule for one holds for the other.
-bool have_same_schedule(const MuonOptions& a, const MuonOptions& b);
+bool have_same_schedule(const Muon::Options& a, const Muon::Options& b);
 
 }  // namespace optimcore::detail

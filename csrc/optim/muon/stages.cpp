@@ -89,7 +89,7 @@ class MuonStages final : public RuleTables<Rule> {
   std::vector<std::size_t> param_of_entry_;
   const Exchange* exchange_ = nullptr;
 
-  std::vector<MuonOptions> scheduled_for_;
+  std::vector<Muon::Options> scheduled_for_;
   Schedule schedule_;
   std::size_t bytes_ = 0;
   std::vector<MuonBatch> batches_;

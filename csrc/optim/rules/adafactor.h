@@ -1,4 +1,4 @@
-// Adafactor (Shazeer and Stern): one formula, and the options by which two libraries spell it.
+// Adafactor (Shazeer and Stern): one formula, and the options by which three libraries spell it.
 //
 // A matrix keeps running means of g² along its rows and its columns, r and c, and takes
 // r_i c_j / mean(r) for each element's second moment. A vector is one row that keeps only c.
@@ -23,7 +23,10 @@ struct AdafactorFormulaOptions {
   std::optional<double> least_weight_rms;  ///< Set if steps grow with the weight's size.
   std::optional<double> beta1;
   double weight_decay = 0;
-  bool decays_by_lr = false;  ///< And not by the step size that follows from it.
+  /// What the decay is multiplied by: the step size that follows from `lr`, `lr`, or nothing.
+  enum class Decay : std::uint8_t { by_step_size, by_lr, as_it_is } decay = Decay::by_step_size;
+  double step_offset = 0;  ///< Is taken from t, for β2.
+  OptaxForm optax;
   bool maximize = false;
   Storage storage;
 
@@ -35,7 +38,7 @@ struct AdafactorFormulaOptions {
         clip_threshold(o.d),
         least_weight_rms(o.eps.weight),
         weight_decay(o.weight_decay),
-        decays_by_lr(true),
+        decay(Decay::by_lr),
         maximize(o.maximize),
         storage(o.storage) {}
   constexpr AdafactorFormulaOptions(const TransformersAdafactorOptions& o)
@@ -101,7 +104,7 @@ struct AdafactorFormula : RuleDefaults {
   static OPTIMCORE_DEVICE_INLINE void prepare(Coefficients<T>& c, const Options& o, double /*lr*/,
                                               std::int64_t t) {
     const double least = o.least_eps.value_or(std::numeric_limits<T>::epsilon());
-    c.take = ::pow(static_cast<double>(t), o.decay_rate);
+    c.take = ::pow(static_cast<double>(t) - o.step_offset, o.decay_rate);
     c.added_eps = o.added_eps;
     c.least_eps = least;
     c.largest_factor = 1 / least;
@@ -138,7 +141,8 @@ struct AdafactorFormula : RuleDefaults {
     if (o.relative_step && size > 1 / sqrt(t)) size = 1 / sqrt(t);
     if (o.least_weight_rms) size *= maximum(weight_rms, *o.least_weight_rms);
     c.step_size = size / maximum(direction_rms / o.clip_threshold, 1.0);
-    c.decay = o.weight_decay * (o.decays_by_lr ? lr : size);
+    using enum Options::Decay;
+    c.decay = o.weight_decay * (o.decay == as_it_is ? 1 : o.decay == by_lr ? lr : size);
   }
 
   /// Takes the direction `u` in place of the gradient.
@@ -201,6 +205,38 @@ struct TransformersAdafactor : RuleDefaults {
     if (!o.relative_step && o.warmup_init) return "warmup_init needs relative_step";
     if (o.beta1 || o.storage.state_dtype == StateDType::float32) return nullptr;
     return "state_dtype has nothing to compress without beta1";
+  }
+};
+
+/// optax's. Its options are the formula's own, so that they can be traced. optimcore.jax arranges
+/// each weight so that the axes to factor come last.
+struct OptaxAdafactor : RuleDefaults {
+  struct Options : AdafactorFormulaOptions {
+    constexpr Options() {
+      relative_step = false;
+      decay = Decay::as_it_is;
+    }
+  };
+  static constexpr const char* name = "optax.Adafactor";
+
+  static void fields(const Options& o, auto&& field) {
+    field("decay_rate", o.decay_rate, kDecayRates);
+    field("decay_offset", o.step_offset, kFinite);
+    field("eps", o.added_eps, kNonNegative);
+    field("clipping_threshold", o.clip_threshold, Range{kPositive.low, kInfinity, "above 0"});
+    field("least_weight_rms", o.least_weight_rms, kNonNegative);
+    field("momentum", o.beta1, kBelowOne);
+    field("weight_decay", o.weight_decay, kNonNegative);
+  }
+
+  static constexpr auto moments(const Options& o) { return AdafactorFormula::moments(o); }
+  static constexpr auto statistics(const Options& /*o*/) {
+    return AdafactorFormula::statistics_with(false);
+  }
+
+  static const char* conflict(const Options& o) {
+    if (o.beta1 || o.storage.state_dtype == StateDType::float32) return nullptr;
+    return "state_dtype has nothing to compress without momentum";
   }
 };
 

@@ -1,12 +1,14 @@
-// Adagrad (Duchi et al.), in PyTorch's form.
+// Adagrad (Duchi et al.).
 #pragma once
+
+#include <limits>
 
 #include "optim/rules/rule.h"
 
 namespace optimcore::detail {
 
 struct Adagrad : RuleDefaults {
-  using Options = AdagradOptions;
+  using Options = WithOptax<AdagradOptions>;
   static constexpr const char* name = "Adagrad";
 
   static void fields(const Options& o, auto&& field) {
@@ -23,7 +25,7 @@ struct Adagrad : RuleDefaults {
 
   template <class T>
   struct Coefficients {
-    T lr, eps, decay, initial;
+    T lr, eps, eps_root, decay, initial;
     T initial_as_stored;  ///< What a new `sum` holds if it was filled in, which bfloat16 rounds.
     bool first;
   };
@@ -33,6 +35,9 @@ struct Adagrad : RuleDefaults {
                                               std::int64_t t) {
     c.lr = lr / (1 + static_cast<double>(t - 1) * o.lr_decay);
     c.eps = o.eps;
+    // Even without an ε, optax takes no step where the sum is zero.
+    c.eps_root =
+        o.optax.is_on ? maximum<double>(o.optax.eps_root, std::numeric_limits<T>::min()) : 0;
     c.decay = o.weight_decay;
     c.initial = o.initial_accumulator_value;
     c.first = t == 1;
@@ -51,7 +56,7 @@ struct Adagrad : RuleDefaults {
       sum = select(sum == T(0), V(c.initial), sum);
     }
     sum = sum + g * g;
-    return c.lr * (g / (sqrt(sum) + c.eps));
+    return c.lr * (g / (sqrt(sum + c.eps_root) + c.eps));
   }
 };
 

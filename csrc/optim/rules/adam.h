@@ -47,10 +47,41 @@ struct AdamMoments {
   }
 };
 
+/// What optax adds to that: Nesterov momentum (Dozat), and a second ε under the root.
+template <class T>
+struct OptaxAdam {
+  T g_correction;  ///< lr (1 - β1) / (1 - β1^t), with Nesterov momentum.
+  T eps_root;      ///< As it is added to v, whose bias is not corrected yet.
+  bool is_used;
+
+  /// After `adam.set`, which this amends.
+  template <class Options>
+  OPTIMCORE_DEVICE_INLINE void set(AdamMoments<T>& adam, const Options& o, std::int64_t t,
+                                   double lr) {
+    is_used = o.optax.nesterov || o.optax.eps_root != 0;
+    g_correction = eps_root = 0;
+    if (!is_used) return;
+    eps_root = o.optax.eps_root / bias_correction(o.betas[1], t);
+    if (!o.optax.nesterov) return;
+    g_correction = lr * (1 - o.betas[0]) * bias_correction(o.betas[0], t);
+    adam.m_correction = lr * o.betas[0] * bias_correction(o.betas[0], t + 1);
+  }
+
+  template <class V>
+  OPTIMCORE_DEVICE_INLINE V m_hat(const AdamMoments<T>& adam, V m, V g) const {
+    return is_used ? multiply_add(V(g_correction), g, adam.m_hat(m)) : adam.m_hat(m);
+  }
+  template <class V>
+  OPTIMCORE_DEVICE_INLINE V step(const AdamMoments<T>& adam, V m, V v, V g) const {
+    if (!is_used) return adam.step(m, v);
+    return m_hat(adam, m, g) / adam.denominator(v + eps_root);
+  }
+};
+
 /// Weight decay is added to the gradient, or if `kDecoupled` to the step.
 template <class PublicOptions, bool kDecoupled>
 struct AdamRule : RuleDefaults {
-  using Options = PublicOptions;
+  using Options = WithOptax<PublicOptions>;
 
   static void fields(const Options& o, auto&& field) {
     field("betas", o.betas, kBelowOne);
@@ -73,6 +104,7 @@ struct AdamRule : RuleDefaults {
   template <class T>
   struct Coefficients {
     AdamMoments<T> adam;
+    OptaxAdam<T> optax;
     T decay;
     bool amsgrad;
   };
@@ -81,6 +113,7 @@ struct AdamRule : RuleDefaults {
   static OPTIMCORE_DEVICE_INLINE void prepare(Coefficients<T>& c, const Options& o, double lr,
                                               std::int64_t t) {
     c.adam.set(o, t, lr);
+    c.optax.set(c.adam, o, t, lr);
     c.decay = kDecoupled ? lr * o.weight_decay : o.weight_decay;
     c.amsgrad = o.amsgrad;
   }
@@ -91,7 +124,7 @@ struct AdamRule : RuleDefaults {
     if (!kDecoupled) g = add_decay(g, p, c.decay);
     c.adam.advance(m, v, g);
     v_max = c.amsgrad ? maximum(v_max, v) : V(v);
-    const V step = c.adam.step(m, v_max);
+    const V step = c.optax.step(c.adam, m, v_max, g);
     return kDecoupled ? add_decay(step, p, c.decay) : step;
   }
 };

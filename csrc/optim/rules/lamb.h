@@ -7,7 +7,7 @@
 namespace optimcore::detail {
 
 struct LAMB : RuleDefaults {
-  using Options = LAMBOptions;
+  using Options = WithOptax<LAMBOptions>;
   static constexpr const char* name = "LAMB";
 
   static void fields(const Options& o, auto&& field) {
@@ -27,7 +27,7 @@ struct LAMB : RuleDefaults {
   template <class T>
   struct Coefficients {
     AdamMoments<T> adam;
-    T lr, decay;
+    T lr, decay, eps_root;
     bool use_adam;
   };
 
@@ -36,6 +36,7 @@ struct LAMB : RuleDefaults {
                                               std::int64_t t) {
     c.adam.set(o, t, 1);
     c.lr = lr;
+    c.eps_root = o.optax.eps_root / bias_correction(o.betas[1], t);
     c.decay = o.weight_decay;
     c.use_adam = o.use_adam;
   }
@@ -48,7 +49,7 @@ struct LAMB : RuleDefaults {
   template <class V, class T>
   static OPTIMCORE_DEVICE_INLINE V direction(V p, V /*g*/, const auto& state,
                                              const Coefficients<T>& c) {
-    const V u = c.use_adam ? c.adam.step(state[0], state[1]) : c.adam.m_hat(state[0]);
+    const V u = c.use_adam ? c.adam.step(state[0], state[1] + c.eps_root) : c.adam.m_hat(state[0]);
     return add_decay(u, p, c.decay);
   }
 

@@ -6,7 +6,7 @@
 namespace optimcore::detail {
 
 struct Lion : RuleDefaults {
-  using Options = LionOptions;
+  using Options = WithOptax<LionOptions>;
   static constexpr const char* name = "Lion";
   static constexpr bool kUsesCount = false;
 

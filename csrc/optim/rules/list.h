@@ -29,4 +29,7 @@ namespace optimcore::detail {
 OPTIMCORE_RULES(OPTIMCORE_DECLARE_SCHEMA)
 #undef OPTIMCORE_DECLARE_SCHEMA
 
+/// This spelling has no public options, and so is not in the list.
+const Schema& optax_adafactor_schema();
+
 }  // namespace optimcore::detail

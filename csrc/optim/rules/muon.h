@@ -11,7 +11,7 @@
 namespace optimcore::detail {
 
 struct Muon : RuleDefaults {
-  using Options = MuonOptions;
+  using Options = WithOptax<MuonOptions>;
   static constexpr const char* name = "Muon";
   static constexpr bool kUsesCount = false;
 
@@ -73,40 +73,52 @@ struct Muon : RuleDefaults {
 
   static std::string misfit(const Options& o, const Dims& shape);  // In optim/muon/matrices.cpp.
 
+  /// The usual size of AdamW's steps, for each unit of the learning rate.
+  static constexpr double kAdamWRMS = 0.2;
+
   /// A matrix's factor on the learning rate.
   static double lr_factor(const Options& o, double rows, double columns) {
-    if (o.adjust_lr_fn == AdjustLR::match_rms_adamw) return 0.2 * sqrt(std::max(rows, columns));
+    if (o.adjust_lr_fn == AdjustLR::match_rms_adamw)
+      return kAdamWRMS * sqrt(std::max(rows, columns));
     if (o.adjust_lr_fn == AdjustLR::spectral_unclamped) return sqrt(rows / columns);
-    return sqrt(std::max(1.0, rows / columns));
+    return sqrt(std::max(1.0, o.optax.rows_are_inputs ? columns / rows : rows / columns));
   }
 
   template <class T>
   struct Coefficients {
     MovingAverage<T> momentum;
+    MovingAverage<T> ahead;  ///< How Nesterov's direction mixes the momentum and the gradient.
     T lr, decay;
     bool nesterov, cautious;
   };
 
   template <class T>
   static OPTIMCORE_DEVICE_INLINE void prepare(Coefficients<T>& c, const Options& o, double lr,
-                                              std::int64_t /*t*/, double* const* /*statistics*/) {
+                                              std::int64_t t, double* const* /*statistics*/) {
     c.momentum.set(o.momentum);
+    c.ahead = c.momentum;
     c.lr = lr;
+    if (o.optax.is_on) {  // It corrects the momentum's bias.
+      const double now = bias_correction(o.momentum, t);
+      c.ahead.keep = o.nesterov ? o.momentum * bias_correction(o.momentum, t + 1) : now;
+      c.ahead.take = o.nesterov ? (1 - o.momentum) * now : 0;
+      if (o.adjust_lr_fn == AdjustLR::match_rms_adamw) c.lr = lr * o.optax.update_rms / kAdamWRMS;
+    }
     c.decay = lr * o.weight_decay;
-    c.nesterov = o.nesterov;
+    c.nesterov = o.nesterov || o.optax.is_on;
     c.cautious = o.cautious_decay;
   }
 
   /// Moves the momentum `m`, and returns the direction to orthogonalise.
   template <class V, class T>
   static OPTIMCORE_DEVICE_INLINE V advance(V g, V& m, const Coefficients<T>& c) {
-    m = c.momentum.of(m, g);                      // M = μ M + (1 - μ) G
-    return c.nesterov ? c.momentum.of(m, g) : m;  // X = μ M + (1 - μ) G
+    m = c.momentum.of(m, g);                   // M = μ M + (1 - μ) G
+    return c.nesterov ? c.ahead.of(m, g) : m;  // X = μ M + (1 - μ) G
   }
 
   /// What normalises a direction with this sum of squares.
   static OPTIMCORE_DEVICE_INLINE double normalizer(const Options& o, double squares) {
-    const double norm = maximum(sqrt(squares), o.eps);
+    const double norm = o.optax.is_on ? sqrt(squares) + o.eps : maximum(sqrt(squares), o.eps);
     return norm == 0 ? 0 : 1 / norm;
   }
 

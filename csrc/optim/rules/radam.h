@@ -1,4 +1,4 @@
-// RAdam (Liu et al.): Adam with a rectified step size, in PyTorch's form.
+// RAdam (Liu et al.): Adam with a rectified step size.
 #pragma once
 
 #include "optim/rules/adam.h"
@@ -6,7 +6,7 @@
 namespace optimcore::detail {
 
 struct RAdam : RuleDefaults {
-  using Options = RAdamOptions;
+  using Options = WithOptax<RAdamOptions>;
   static constexpr const char* name = "RAdam";
 
   static void fields(const Options& o, auto&& field) {
@@ -21,6 +21,7 @@ struct RAdam : RuleDefaults {
   template <class T>
   struct Coefficients {
     AdamMoments<T> adam;
+    OptaxAdam<T> optax;
     WeightDecay<T> decay;
     bool adaptive;  ///< Whether `v` has seen enough gradients to divide by.
   };
@@ -31,17 +32,22 @@ struct RAdam : RuleDefaults {
     const double limit = 2 / (1 - o.betas[1]) - 1;
     const double rho = limit - 2 * static_cast<double>(t) * (bias_correction(o.betas[1], t) - 1);
     const double r_squared = (rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho);
-    c.adaptive = rho > 5;
-    c.adam.set(o, t, c.adaptive ? lr * ::sqrt(r_squared) : lr);
-    c.adam.eps *= c.adam.root_v_correction;  // It is added before v's bias is corrected.
+    c.adaptive = o.optax.is_on ? rho >= o.optax.threshold : rho > 5;
+    const double rectified = c.adaptive ? lr * ::sqrt(r_squared) : lr;
+    c.adam.set(o, t, rectified);
+    c.optax.set(c.adam, o, t, rectified);
+    // PyTorch adds it before v's bias is corrected.
+    if (!o.optax.is_on) c.adam.eps *= c.adam.root_v_correction;
     c.decay.set(o, lr);
   }
 
   template <class V, class T>
   static OPTIMCORE_DEVICE_INLINE V update(V p, V g, auto& state, const Coefficients<T>& c) {
     auto& [m, v] = state;
-    c.adam.advance(m, v, c.decay.add_to_gradient(g, p));
-    return c.decay.add_to_step(c.adaptive ? c.adam.step(m, v) : c.adam.m_hat(m), p);
+    g = c.decay.add_to_gradient(g, p);
+    c.adam.advance(m, v, g);
+    const V step = c.adaptive ? c.optax.step(c.adam, m, v, g) : c.optax.m_hat(c.adam, m, g);
+    return c.decay.add_to_step(step, p);
   }
 };
 

@@ -1,12 +1,12 @@
-// RMSprop (Tieleman and Hinton), centred as Graves has it, in PyTorch's form.
+// RMSprop (Tieleman and Hinton), centred as Graves has it.
 #pragma once
 
-#include "optim/rules/rule.h"
+#include "optim/rules/sgd.h"
 
 namespace optimcore::detail {
 
 struct RMSprop : RuleDefaults {
-  using Options = RMSpropOptions;
+  using Options = WithOptax<RMSpropOptions>;
   static constexpr const char* name = "RMSprop";
   static constexpr bool kUsesCount = false;
 
@@ -33,18 +33,25 @@ struct RMSprop : RuleDefaults {
   template <class T>
   struct Coefficients {
     MovingAverage<T> average;
-    T lr, eps, decay, momentum;
+    Momentum<T> momentum;
+    T lr, eps, decay;
+    T inner_lr, eps_root, correction, initial;  ///< These are optax's.
     bool centered;
   };
 
   template <class T>
   static OPTIMCORE_DEVICE_INLINE void prepare(Coefficients<T>& c, const Options& o, double lr,
-                                              std::int64_t /*t*/) {
+                                              std::int64_t t) {
     c.average.set(o.alpha);
-    c.lr = lr;
+    // optax applies the rate before the momentum, and PyTorch after.
+    c.momentum.set(o.momentum, 1, o.optax.nesterov);
+    c.inner_lr = o.optax.is_on ? lr : 1;
+    c.lr = o.optax.is_on ? 1 : lr;
+    c.eps_root = o.optax.eps_root;
+    c.correction = o.optax.bias_correction ? bias_correction(o.alpha, t) : 1;
+    c.initial = t == 1 ? o.optax.initial_scale : 0;
     c.eps = o.eps;
     c.decay = o.weight_decay;
-    c.momentum = o.momentum;
     c.centered = o.centered;
   }
 
@@ -52,14 +59,16 @@ struct RMSprop : RuleDefaults {
   static OPTIMCORE_DEVICE_INLINE V update(V p, V g, auto& state, const Coefficients<T>& c) {
     auto& [square, buffer, mean] = state;
     g = add_decay(g, p, c.decay);
-    V variance = square = c.average.of_square(square, g);
+    if (c.initial != 0) square = select(square == T(0), V(c.initial), square);
+    square = c.average.of_square(square, g);
+    V variance = c.correction * square;
     if (c.centered) {
       mean = c.average.of(mean, g);
-      variance = square - mean * mean;
+      variance = variance - (c.correction * mean) * (c.correction * mean);
       variance = select(variance < T(0), V(0), variance);
     }
-    buffer = c.momentum * buffer + g / (sqrt(variance) + c.eps);
-    return c.lr * buffer;
+    const V scaled = c.inner_lr * (g / (sqrt(variance + c.eps_root) + c.eps));
+    return c.lr * c.momentum.follow(buffer, scaled);
   }
 };
 

@@ -18,6 +18,7 @@
 #include <cstdint>
 
 #include "backend/scalars.h"
+#include "optim/rules/optax_form.h"
 #include "optim/slots.h"
 
 namespace optimcore::detail {

@@ -24,7 +24,7 @@ struct Momentum {
 };
 
 struct SGD : RuleDefaults {
-  using Options = SGDOptions;
+  using Options = WithOptax<SGDOptions>;
   static constexpr const char* name = "SGD";
   static constexpr bool kUsesCount = false;
 

@@ -1,12 +1,17 @@
 """The optimizers, clipping and group norm inside `jax.jit`, under optax's names."""
 
+from ._adafactor import adafactor
+from ._adam import adam, adamw, lamb, lion, nadam, nadamw, radam
 from ._batches import per_example_global_norm_clip, per_example_layer_norm_clip
 from ._clipping import adaptive_grad_clip, clip, clip_by_block_rms, clip_by_global_norm
 from ._group_norm import group_norm
+from ._muon import muon
 from ._norms import global_norm, unitwise_norm
-from ._optimizers import adam, adamw, lamb, lars, lion, sgd
+from ._optimizers import adagrad, lars, rmsprop, sgd
 
 __all__ = [
+    "adafactor",
+    "adagrad",
     "adam",
     "adamw",
     "adaptive_grad_clip",
@@ -18,8 +23,13 @@ __all__ = [
     "lamb",
     "lars",
     "lion",
+    "muon",
+    "nadam",
+    "nadamw",
     "per_example_global_norm_clip",
     "per_example_layer_norm_clip",
+    "radam",
+    "rmsprop",
     "sgd",
     "unitwise_norm",
 ]

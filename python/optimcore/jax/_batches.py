@@ -23,15 +23,23 @@ def _local(by_layer: bool, uniform: bool, axes: Axes, limit: Array, *grads: Arra
     return list(jax.lax.psum(results, axes["batch"])) if axes.get("batch") else results
 
 
+def _as_floating(x: Array) -> Array:
+    return jnp.asarray(x, float) if jnp.issubdtype(jnp.result_type(x), jnp.integer) else x
+
+
 def _clip(
     name: str, tree: Tree, limit: Number, by_layer: bool, uniform: bool
 ) -> tuple[Any, list[Array], Array]:
-    grads, structure, paths = _ffi.flatten(name, "grads", tree)
+    grads, structure, paths = _ffi.flatten(name, "grads", jax.tree.map(_as_floating, tree))
     inputs, results = [_ffi.known(limit), *grads], _results(by_layer, grads)
     _ffi.check("per_example_clip", inputs, results, (), [by_layer, uniform], paths)
     whole = tuple((None,) * (g.ndim - 1) for g in grads)
     job = Sharded(
-        _local, (by_layer, uniform), ((), *(("batch", *w) for w in whole)), ((None, None), *whole)
+        _local,
+        (by_layer, uniform),
+        ((), *(("batch", *w) for w in whole)),
+        ((None, None), *whole),
+        (tuple(range(len(inputs))), *((0, i) for i in range(1, len(inputs)))) if by_layer else None,
     )
     counts, *sums = job(jnp.asarray(limit, float), *grads)
     return structure, sums, counts[:, 0]

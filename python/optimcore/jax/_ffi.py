@@ -17,7 +17,7 @@ if not hasattr(_core, "xla_handler"):
 # With the version, so that a compilation cache never serves another release's calls.
 _TARGETS = {False: f"optimcore_{_core.version}", True: f"optimcore_{_core.version}_replayable"}
 #: XLA's time to compile a call grows faster than the number of its operands.
-_TENSORS_PER_CALL = 64
+TENSORS_PER_CALL = 64
 
 
 @functools.cache
@@ -31,7 +31,7 @@ def _register() -> None:
 
 def scratch_for(tensors: Sequence[Array]) -> int:
     """Bytes that hold the tables and partial sums of a step or a norm, with room to spare."""
-    return 4096 + sum(1024 + x.size // 256 for x in tensors)
+    return 8192 + sum(1024 + x.size // 256 for x in tensors)
 
 
 def call(
@@ -40,31 +40,31 @@ def call(
     outputs: Sequence[Any],
     numbers: Sequence[float] = (),
     integers: Sequence[int] = (),
-    in_place: bool = False,
+    in_place: Sequence[Array] = (),
     scratch: int = 0,
 ) -> list[Array]:
-    """`outputs` have shapes and dtypes. `in_place` passes them last, as arrays to write over.
+    """`outputs` have shapes and dtypes. The arrays `in_place` follow both inputs and outputs.
 
     A call that brings its `scratch` can be part of a CUDA graph, and then costs the host nothing.
     """
     _register()
-    results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs]
+    results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (*outputs, *in_place)]
     if scratch:
         results.append(jax.ShapeDtypeStruct((scratch,), np.uint8))
     run = jax.ffi.ffi_call(
         _TARGETS[scratch > 0],
         results,
         vmap_method="sequential",
-        input_output_aliases={len(inputs) + i: i for i in range(len(outputs)) if in_place},
+        input_output_aliases={len(inputs) + i: len(outputs) + i for i in range(len(in_place))},
     )
     return list(
         run(
             *inputs,
-            *outputs if in_place else (),
+            *in_place,
             operation=operation,
             numbers=np.array(numbers or [0], np.float64),
             integers=np.array(integers or [0], np.int64),
-        )[: len(outputs)]
+        )[: len(outputs) + len(in_place)]
     )
 
 
@@ -82,8 +82,8 @@ def check(
     Messages name the entries of a list by their `paths`.
     """
 
-    def abstract(x: Any) -> float | tuple[tuple[int, ...], str]:
-        return x if isinstance(x, float) else (x.shape, x.dtype.name)
+    def abstract(x: Any) -> Any:
+        return x if isinstance(x, float | list) else (x.shape, x.dtype.name)
 
     if not all(isinstance(n, int) for x in (*inputs, *outputs) for n in getattr(x, "shape", ())):
         return
@@ -97,9 +97,9 @@ def known(value: Number) -> Array | float:
     return float(value) if is_known else jnp.asarray(value, float)
 
 
-def calls_for(count: int) -> Iterator[slice]:
+def calls_for(count: int, most: int = TENSORS_PER_CALL) -> Iterator[slice]:
     """The part of a list of tensors that each call takes."""
-    return (slice(i, i + _TENSORS_PER_CALL) for i in range(0, count, _TENSORS_PER_CALL))
+    return (slice(i, i + most) for i in range(0, count, most))
 
 
 def wide_dtype(*arrays: Array) -> Any:
@@ -117,6 +117,24 @@ class Flat(NamedTuple):
     leaves: list[Array]
     structure: Any
     paths: list[str]
+
+    def matching(self, where: str, tree: Tree) -> list[Any]:
+        """What another tree has in the place of each leaf."""
+        try:
+            return list(self.structure.flatten_up_to(tree))
+        except ValueError as error:
+            raise ValueError(f"{where} must have the structure of params. {error}") from error
+
+
+def flatten_with_none(operation: str, name: str, tree: Tree) -> Flat:
+    """A tree of floating arrays, in which None counts as a leaf."""
+    pairs, structure = jax.tree.flatten_with_path(tree, lambda node: node is None)
+    paths = [jax.tree_util.keystr(path) for path, _ in pairs]
+    leaves = [
+        None if x is None else floating(operation, name + path, x)
+        for path, (_, x) in zip(paths, pairs, strict=True)
+    ]
+    return Flat(leaves, structure, paths)
 
 
 def flatten(operation: str, name: str, tree: Tree, like: Flat | None = None) -> Flat:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from .._group_norm import Activation
 from .._types import Array
 from . import _ffi
-from ._sharding import Axes, Names, Sharded
+from ._sharding import Axes, Names, Sharded, varying
 
 _STATISTIC: Names = ("batch", None)
 
@@ -89,4 +89,5 @@ def group_norm(
     ]
     arrays = x, *(value.astype(_ffi.wide_dtype(x)) for value in affine)
     _ffi.check(*_forward_call(settings, *arrays))
-    return _group_norm(settings, *arrays)
+    # Outside the custom derivative, so that JAX sums the gradient of what the devices share.
+    return _group_norm(settings, *(varying(array, *arrays) for array in arrays))

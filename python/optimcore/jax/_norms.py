@@ -1,6 +1,7 @@
 """Norms over all shards, with their derivatives."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,10 +11,10 @@ import jax.numpy as jnp
 from .. import _core
 from .._types import Array, Axis, Tree
 from . import _ffi
-from ._sharding import Axes, Sharded, combine_rows, mesh_axes, own_names
+from ._sharding import Axes, Names, Sharded, Spread, combine_rows, mesh_axes, own_names
 
 
-def _across(order: float, norms: Array, spread: tuple[str, ...]) -> Array:
+def _across(order: float, norms: Array, spread: Spread) -> Array:
     """The norm of the devices' norms, in units of the largest so that no power overflows."""
     peak = jax.lax.pmax(jnp.where(jnp.isnan(norms), 0, norms), spread)
     unit = jnp.where((peak > 0) & jnp.isfinite(peak), peak, 1)
@@ -22,11 +23,16 @@ def _across(order: float, norms: Array, spread: tuple[str, ...]) -> Array:
     return unit * jax.lax.psum((norms / unit) ** order, spread) ** (1 / order)
 
 
-def _local_norms(order: float, axes: Axes, *arrays: Array) -> list[Array]:
+def norms_of_shards(order: float, spreads: Sequence[Spread], arrays: Sequence[Array]) -> Array:
+    """Each array is this device's shard of one that lies along its entry of `spreads`."""
     out = jax.ShapeDtypeStruct((len(arrays),), _ffi.wide_dtype(*arrays))
     (norms,) = _ffi.call("tensor_norms", arrays, [out], [order], scratch=_ffi.scratch_for(arrays))
+    return combine_rows(norms, spreads, partial(_across, order))
+
+
+def _local_norms(order: float, axes: Axes, *arrays: Array) -> list[Array]:
     spreads = [mesh_axes(axes, names) for names in own_names(arrays)]
-    return [combine_rows(norms, spreads, partial(_across, order))]
+    return [norms_of_shards(order, spreads, arrays)]
 
 
 def _slope(x: Array, norm: Array, order: float) -> Array:
@@ -65,14 +71,18 @@ def global_norm(updates: Tree, ord: float = 2) -> Array:
     return tensor_norms([tensor_norms(arrays, order)], order)[0]
 
 
-def _local_units(spanned: tuple[int, ...], axes: Axes, x: Array) -> list[Array]:
+def unit_norms_of_shard(spanned: tuple[int, ...], names: Names, axes: Axes, x: Array) -> Array:
     out = jax.ShapeDtypeStruct(x.shape, _ffi.wide_dtype(x))
     (norms,) = _ffi.call("unitwise_norm", [x], [out], integers=_core.unit_axes(x.shape, spanned)[0])
-    spread = mesh_axes(axes, tuple(own_names([x])[0][k] for k in spanned))
+    spread = mesh_axes(axes, tuple(names[k] for k in spanned))
     if not spread:
-        return [norms]
+        return norms
     one_each = norms[tuple(slice(1 if k in spanned else None) for k in range(x.ndim))]
-    return [jnp.broadcast_to(_across(2, one_each, spread), x.shape)]
+    return jnp.broadcast_to(_across(2, one_each, spread), x.shape)
+
+
+def _local_units(spanned: tuple[int, ...], axes: Axes, x: Array) -> list[Array]:
+    return [unit_norms_of_shard(spanned, own_names([x])[0], axes, x)]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))

@@ -15,21 +15,21 @@ from .._types import Array
 
 #: A name for each axis of an array. Axes of one name are sharded alike, and None stays whole.
 Names = tuple[str | None, ...]
-#: The mesh axes that each name is sharded over.
-Axes = dict[str | None, tuple[str, ...]]
+#: The mesh axes that something is sharded over.
+Spread = tuple[str, ...]
+#: Those of each name.
+Axes = dict[str | None, Spread]
 
 
 def own_names(arrays: Sequence[Array]) -> tuple[Names, ...]:
     return tuple(tuple(f"t{i}x{k}" for k in range(x.ndim)) for i, x in enumerate(arrays))
 
 
-def mesh_axes(axes: Axes, names: Names) -> tuple[str, ...]:
+def mesh_axes(axes: Axes, names: Names) -> Spread:
     return tuple(axis for name in names for axis in axes.get(name, ()))
 
 
-def combine_rows(
-    values: Array, spreads: Sequence[tuple[str, ...]], combine: Callable[..., Array]
-) -> Array:
+def combine_rows(values: Array, spreads: Sequence[Spread], combine: Callable[..., Array]) -> Array:
     """Combines each row of `values` over the mesh axes that its entry of `spreads` has."""
     for spread in dict.fromkeys(filter(None, spreads)):
         chosen = jax.numpy.array([other == spread for other in spreads])
@@ -37,6 +37,17 @@ def combine_rows(
             chosen.reshape(-1, *[1] * (values.ndim - 1)), combine(values, spread), values
         )
     return values
+
+
+def varying(x: Array, *others: Array) -> Array:
+    """Inside `shard_map`, marks `x` as differing between devices wherever one of `others` does.
+
+    JAX takes a result of the core to be the same on all devices, and would sum its gradient so.
+    """
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return x
+    own, *theirs = (jax.typeof(array).manual_axis_type.varying for array in (x, *others))
+    return jax.lax.pcast(x, tuple(sorted(frozenset().union(*theirs) - own)), to="varying")
 
 
 @dataclass(frozen=True)
@@ -47,11 +58,19 @@ class Sharded:
     settings: tuple[Any, ...]
     inputs: tuple[Names, ...]
     outputs: tuple[Names, ...]
+    #: For each result, the numbers of the inputs that it depends on. By default that is all.
+    sources: tuple[tuple[int, ...], ...] | None = None
 
     def __call__(self, *arrays: Array) -> list[Array]:
         if jax.device_count() == 1 or jax.sharding.get_abstract_mesh().are_all_axes_manual:
-            return self.on_shards({}, *arrays)
-        return list(_run(self, *arrays))
+            results = self.on_shards({}, *arrays)
+        else:
+            results = _run(self, *arrays)
+        sources = self.sources or [range(len(arrays))] * len(results)
+        return [
+            varying(result, *(arrays[i] for i in some))
+            for result, some in zip(results, sources, strict=True)
+        ]
 
     def on_shards(self, axes: Axes, *arrays: Array) -> list[Array]:
         return self.local(*self.settings, axes, *arrays)
@@ -59,14 +78,19 @@ class Sharded:
     def plan(self, mesh: Any, arrays: Sequence[Any]) -> tuple[Any, list[Any], tuple[Any, ...]]:
         """The function for shards, and the specs of its results and inputs. Early inputs lead."""
         axes: Axes = {}
+        lengths: dict[str | None, int] = {}  # What divides every axis of a name.
+        for names, array in zip(self.inputs, arrays, strict=True):
+            for name, length in zip(names, array.shape, strict=True):
+                lengths[name] = math.gcd(length, lengths.get(name, 0))
         for names, array in zip(self.inputs, arrays, strict=True):
             spec = [*getattr(array.sharding, "spec", ()), *[None] * len(names)]
-            for name, entry, length in zip(names, spec, array.shape, strict=False):
+            for name, entry in zip(names, spec, strict=False):
                 listed = () if entry is None else (entry,) if isinstance(entry, str) else entry
                 spread = tuple(axis for axis in listed if mesh.shape[axis] > 1)
                 # The padding of uneven shards would be counted.
                 possible = (
-                    name is not None and length % math.prod(mesh.shape[a] for a in spread) == 0
+                    name is not None
+                    and lengths[name] % math.prod(mesh.shape[a] for a in spread) == 0
                 )
                 axes.setdefault(name, spread if possible else ())
                 if spread and not possible:
@@ -114,5 +138,9 @@ def _run(job: Sharded, *arrays: Array) -> Any:
         return mesh, local, *jax.tree.map(partial(NamedSharding, mesh), specs)
 
     function = custom_partitioning(lambda *xs: job.on_shards({}, *xs))
-    function.def_partition(partition, sharding_rule=job.rule())
+    function.def_partition(
+        partition,
+        infer_sharding_from_operands=lambda *given: partition(*given)[2],  # Where Shardy is off.
+        sharding_rule=job.rule(),
+    )
     return jax.custom_batching.sequential_vmap(lambda *xs: function(*xs))(*arrays)

@@ -1,207 +1,247 @@
-"""A rule of the core as a gradient transformation."""
+"""The rules of the core as a gradient transformation."""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import optax
 
-from .. import _core
-from .._slots import as_slots
 from .._types import Array, Number, Tree
 from . import _ffi
+from ._call import Call, Operands, Shared
+from ._groups import NORM, Group, Hyperparameters, is_traced
+from ._leaves import Layout, Leaf, per_leaf
 from ._norms import global_norm
-from ._sharding import Axes, Sharded, combine_rows, mesh_axes, own_names
-
-_WHOLE, _FIRST, _SECOND = range(3)
-#: `update` takes a step this much too long, so that the weight's own rounding is not in the result.
-_STRETCH = 2.0**24
-
-
-class State(NamedTuple):
-    #: The steps applied so far.
-    count: Array
-    #: A tree like the parameters for each moment, under the name that the core gives it.
-    moments: dict[str, Tree]
+from ._state import OptaxState, Source, State, first_slots
 
 
 class Transformation(optax.GradientTransformationExtraArgs):
-    #: `apply(grads, state, params) -> (params, state)`, in place where they are donated.
+    #: `step(params, state, grads) -> (params, state)`, in place where they are donated.
+    step: Callable[[Tree, State, Tree], tuple[Tree, State]]
+    #: `apply(grads, state, params)` is `step` with its arguments in the order of `update`'s.
     apply: Callable[[Tree, State, Tree], tuple[Tree, State]]
+    #: `from_optax(optax_state, params) -> state` continues a run of the same optimizer in optax.
+    from_optax: Callable[[Tree, Tree], State]
 
 
-@dataclass(frozen=True)
-class _Rule:
+class Rule(NamedTuple):
     name: str
-    numbers: tuple[float, ...]
-    flags: tuple[bool, bool]
-    needs_whole_tensors: bool
+    learning_rate: Any
+    options: Mapping[str, Any]
+    call: type[Call] = Call
+    #: Leaves of one call. A rule that gains from seeing all of them at once has None.
+    most_leaves: int | None = _ffi.TENSORS_PER_CALL
 
 
-def _local_step(
-    rule: _Rule, membership: tuple[int, ...], axes: Axes, *arrays: Array
-) -> list[Array]:
-    """The arrays are the weights, the moments, the gradients, lr, the norm and the count."""
-    count = len(membership)
-    *tensors, lr, norm, steps = arrays
-    written, grads = tensors[:-count], tensors[-count:]
-    counts = jnp.tile(jnp.stack([steps, jnp.zeros_like(steps)]), (count, 1))
-    spreads = [mesh_axes(axes, names) for names in own_names(grads)]
-    in_parts = rule.needs_whole_tensors and any(spreads)
-    sums = jnp.zeros((count * in_parts, 2), _ffi.wide_dtype(*grads))
-    for part in (_FIRST, _SECOND) if in_parts else (_WHOLE,):
-        integers = [part, *rule.flags, *membership]
-        _, sums, *written = _ffi.call(
-            rule.name,
-            [lr, norm, *grads],
-            [counts, sums, *written],
-            rule.numbers,
-            integers,
-            in_place=True,
-            scratch=0 if in_parts else _ffi.scratch_for(grads),
-        )
-        if part == _FIRST:
-            sums = combine_rows(sums, spreads, jax.lax.psum)
-    return written
+class Choice(NamedTuple):
+    """For one leaf: a rule by its number, what changes in that rule's options, and the layout."""
+
+    rule: int = 0
+    changes: Mapping[str, Any] = {}
+    layout: Layout | None = None
 
 
-def _flags(where: str, mask: Any, params: Tree) -> list[bool]:
-    """One for each leaf, from None, a function of the parameters, or a prefix of their tree."""
-    tree = True if mask is None else mask(params) if callable(mask) else mask
-    try:
-        return [bool(flag) for flag in jax.tree.leaves(jax.tree.broadcast(tree, params))]
-    except ValueError as error:
-        raise ValueError(f"{where} must be a prefix of the tree of params") from error
+#: Takes the parameters and their flat form, and chooses for each leaf.
+Chooser = Callable[[Tree, _ffi.Flat], list[Choice]]
+#: By a mask's name: its value, and what changes in the first rule's options where it is false.
+Masks = Mapping[str, tuple[Any, Mapping[str, Any]]]
+
+
+def _seed_words(where: str, seed: Any) -> Array:
+    if is_traced(seed) and jnp.shape(seed) == () and jnp.issubdtype(seed, jnp.integer):
+        low = seed.astype(jnp.uint32)
+        return jnp.stack([low, (seed >> 32).astype(low.dtype) if seed.itemsize > 4 else 0 * low])
+    if not hasattr(seed, "__index__") or is_traced(seed) or not 0 <= seed < 2**64:
+        raise ValueError(f"{where}: seed must be an integer from 0 to 2^64 - 1, got {seed!r}")
+    return jnp.array(divmod(int(seed), 2**32)[::-1], jnp.uint32)
 
 
 class Optimizer:
-    """`masks` pairs each mask's name and value with what changes where it is false."""
-
     def __init__(
         self,
-        name: str,
-        learning_rate: Any,
-        options: dict[str, Any],
+        where: str,
+        rules: list[Rule],
+        masks: Masks,
+        choose: Chooser | None,
         max_grad_norm: Number | None,
         skip_nonfinite: bool,
-        masks: dict[str, tuple[Any, dict[str, Any]]],
+        seed: Any,
     ) -> None:
-        self._where, self._learning_rate, self._masks = name.lower(), learning_rate, masks
-        limit = math.inf if max_grad_norm is None else max_grad_norm
-        _ffi.static(f"{self._where}: max_grad_norm", limit)
-        # A group's number has a bit for each mask that leaves it out.
-        groups = [options | {"weight_update": "nearest"}]
-        for _, change in masks.values():
-            groups += [group | change for group in groups]
-        schema = _core.schemas[name]
-        numbers = [float(limit), *(number for group in groups for number in schema.pack(group))]
-        slots = as_slots(schema.slots(options, (), "float32"))
-        self._moments = [slot.name for slot in slots if slot.role == "moment"]
+        self._where, self._rules, self._masks, self._choose = where, rules, masks, choose
         self._measures, self._skips = max_grad_norm is not None or skip_nonfinite, skip_nonfinite
-        flags = self._measures, skip_nonfinite
-        self._rule = _Rule(name, tuple(numbers), flags, schema.needs_whole_tensors)
-        self._needs_params = schema.needs_whole_tensors or options.get("weight_decay", 0) != 0
-        self._check(0.0 if callable(learning_rate) else learning_rate, [], [], [], [])
-
-    def _check(
-        self, lr: Number, grads: list[Array], written: list[Array], groups: list[int], paths: Any
-    ) -> None:
-        counts = jax.ShapeDtypeStruct((len(grads), 2), jnp.int32)
-        rule, inputs = self._rule, [_ffi.known(lr), 0.0, *grads]
-        integers = [_WHOLE, *rule.flags, *groups]
-        _ffi.check(rule.name, inputs, [counts, 0.0, *written], rule.numbers, integers, paths)
+        self._seed = 0 if seed is None else seed
+        _seed_words(where, self._seed)
+        self._values = [
+            Hyperparameters(rule.name, rule.learning_rate, max_grad_norm, rule.options)
+            for rule in rules
+        ]
+        for values in self._values:
+            call = Call((values.group,), (), False, self._measures, skip_nonfinite)
+            call.check(values.known(where), [], [])
 
     def transformation(self) -> Transformation:
         made = Transformation(self.init, self.update)
-        made.apply = self.apply
+        made.step, made.apply, made.from_optax = self.step, self.apply, self.from_optax
         return made
 
+    def _leaves(self, params: Tree, flat: _ffi.Flat) -> list[tuple[int, Leaf]]:
+        """Each leaf that is not None, after the number of its rule."""
+        choices = self._choose(params, flat) if self._choose else [Choice()] * len(flat.leaves)
+        masks = [
+            (per_leaf(f"{self._where}: {name}", mask, params, flat.structure), change)
+            for name, (mask, change) in self._masks.items()
+            if mask is not None
+        ]
+        leaves = []
+        for i, (weight, (rule, changes, layout)) in enumerate(
+            zip(flat.leaves, choices, strict=True)
+        ):
+            if weight is None:
+                continue
+            group = self._values[rule].group.changed(changes)
+            for flags, change in masks:
+                group = group.changed(change) if rule == 0 and not flags[i] else group
+            leaves.append((rule, Leaf.of(i, weight, group, layout)))
+        return leaves
+
+    def _moments(self, params: Tree, flat: _ffi.Flat, source: Source) -> dict[str, Tree]:
+        trees: dict[str, list[Array]] = defaultdict(lambda: [None] * len(flat.leaves))
+        for _, leaf in self._leaves(params, flat):
+            for name, value in first_slots(leaf, flat.leaves[leaf.position], source).items():
+                trees[name][leaf.position] = value
+        # A tree without arrays, as under `optax.masked`, still has the rule's moments.
+        slots = self._values[0].group.slots((2, 2), "float32")
+        names = [*(slot.name for slot in slots if slot.role == "moment"), *trees]
+        return {name: flat.structure.unflatten(trees[name]) for name in names}
+
     def init(self, params: Tree) -> State:
-        weights, structure, _ = _ffi.flatten(self._where, "params", params)
-        moments = {
-            name: structure.unflatten([jnp.zeros_like(p, _ffi.wide_dtype(p)) for p in weights])
-            for name in self._moments
-        }
-        return State(jnp.zeros((), jnp.int32), moments)
+        flat = _ffi.flatten_with_none(self._where, "params", params)
+        return State(jnp.zeros((), jnp.int32), self._moments(params, flat, lambda *_: None))
+
+    def from_optax(self, optax_state: Tree, params: Tree) -> State:
+        flat = _ffi.flatten_with_none(self._where, "params", params)
+        source = OptaxState(self._where, optax_state, flat)
+        moments = self._moments(params, flat, source)
+        return State(source.count, moments)
+
+    def step(self, params: Tree, state: State, grads: Tree) -> tuple[Tree, State]:
+        return self._advance(params, state, grads, gives_updates=False)
 
     def apply(self, grads: Tree, state: State, params: Tree) -> tuple[Tree, State]:
-        return self._step(grads, state, params, 1)
+        return self.step(params, state, grads)
 
     def update(
         self, updates: Tree, state: State, params: Tree = None, **_: Any
     ) -> tuple[Tree, State]:
-        if params is None and self._needs_params:
+        if params is None and any(_reads_weights(values.group) for values in self._values):
             raise ValueError(f"{self._where}: update needs params")
-        given = updates if params is None else params
-        weights, structure = _ffi.flatten(self._where, "params", given)[:2]
-        wide = structure.unflatten(
-            [
-                (p if self._needs_params else jnp.zeros_like(p)).astype(_ffi.wide_dtype(p))
-                for p in weights
-            ]
-        )
-        moved, state = self._step(updates, _with_trace_times(state, _STRETCH), wide, _STRETCH)
-        steps = jax.tree.map(
-            lambda new, old, p: jnp.where(new == old, 0, (new - old) / _STRETCH).astype(p.dtype),
-            moved,
-            wide,
-            structure.unflatten(weights),
-        )
-        return steps, _with_trace_times(state, 1 / _STRETCH)
+        return self._advance(updates if params is None else params, state, updates, True)
 
-    def _step(self, grads: Tree, state: State, params: Tree, stretch: float) -> tuple[Tree, State]:
+    def _advance(
+        self, params: Tree, state: State, grads: Tree, gives_updates: bool
+    ) -> tuple[Tree, State]:
         where = self._where
-        weights, structure, paths = flat = _ffi.flatten(where, "params", params)
-        gradients = _ffi.flatten(where, "grads", grads, flat).leaves
-        if not isinstance(state, State) or state.moments.keys() != set(self._moments):
-            raise ValueError(f"{where}: the state must be one that this optimizer's init made")
-        written = [weights] + [
-            _ffi.flatten(where, f"state.moments[{name!r}]", state.moments[name], flat).leaves
-            for name in self._moments
-        ]
-        membership = [0] * len(weights)
-        for bit, (name, (mask, _)) in enumerate(self._masks.items()):
-            flags = _flags(f"{where}: {name}", mask, params)
-            membership = [
-                group | (not flag) << bit for group, flag in zip(membership, flags, strict=True)
-            ]
+        gradients = _ffi.flatten_with_none(where, "grads", grads)
+        results, flat = _weights_for(where, params, gradients)
+        leaves = self._leaves(params, flat)
+        slots = _slots_in(where, state, flat, [leaf for _, leaf in leaves])
+        if gives_updates:
+            results = [None] * len(results)
 
         count = jnp.asarray(state.count, jnp.int32)
-        rate = self._learning_rate(count) if callable(self._learning_rate) else self._learning_rate
-        # A schedule that decays to zero can miss it by its own rounding.
-        rate = jnp.where((rate < 0) & (rate > -1e-5), 0, rate)
-        self._check(rate, gradients, [x for kind in written for x in kind], membership, paths)
-        lr = jnp.asarray(rate, float) * stretch
-        norm = global_norm(gradients) if self._measures else jnp.zeros((), jnp.float32)
-        for part in _ffi.calls_for(len(weights)):
-            names, size = own_names(weights[part]), len(weights[part])
-            job = Sharded(
-                _local_step,
-                (self._rule, tuple(membership[part])),
-                (*names * (len(written) + 1), (), (), ()),
-                names * len(written),
-            )
-            results = job(
-                *(x for kind in written for x in kind[part]), *gradients[part], lr, norm, count
-            )
-            for k, kind in enumerate(written):
-                kind[part] = results[k * size : (k + 1) * size]
+        norm = global_norm(gradients.leaves) if self._measures else jnp.zeros((), jnp.float32)
+        batches: dict[tuple[int, bool], list[Leaf]] = defaultdict(list)
+        for rule, leaf in leaves:
+            direct = gives_updates and not _rounds_itself(leaf, flat.leaves[leaf.position])
+            batches[rule, direct].append(leaf)
+        for (rule, direct), batch in batches.items():
+            values, most = self._values[rule], self._rules[rule].most_leaves or len(batch)
+            numbers = values.at(count)
+            known = values.known(where, numbers)
+            numbers[NORM] = norm
+            vector = jnp.stack([jnp.asarray(number, float) for number in numbers])
+            shared = Shared(vector, _seed_words(where, self._seed), count)
+            for part in _ffi.calls_for(len(batch), most):
+                some = batch[part]
+                groups = tuple(dict.fromkeys(leaf.group for leaf in some))
+                call = self._rules[rule].call(groups, (*some,), direct, self._measures, self._skips)
+                operands = [
+                    Operands(
+                        flat.leaves[leaf.position],
+                        [slots[slot.name][leaf.position] for slot in leaf.slots],
+                        gradients.leaves[leaf.position],
+                    )
+                    for leaf in some
+                ]
+                call.check(known, operands, flat.paths)
+                for leaf, old, new in zip(some, operands, call(shared, operands), strict=True):
+                    result = new.weight
+                    if direct and self._skips:  # A skipped step writes nothing.
+                        result = jnp.where(jnp.isfinite(norm), result, 0)
+                    elif gives_updates and not direct:
+                        result = _difference(result, old.weight)
+                    results[leaf.position] = result
+                    for slot, value in zip(leaf.slots, new.slots, strict=True):
+                        slots[slot.name][leaf.position] = value
 
         counted = optax.safe_increment(count)
-        moved, *moments = map(structure.unflatten, written)
-        return moved, State(
+        return flat.structure.unflatten(results), State(
             jnp.where(jnp.isfinite(norm), counted, count) if self._skips else counted,
-            dict(zip(self._moments, moments, strict=True)),
+            {name: flat.structure.unflatten(values) for name, values in slots.items()},
         )
 
 
-def _with_trace_times(state: State, factor: float) -> State:
-    """LARS's trace has the learning rate in it, and so must stretch with that."""
-    if "trace" not in getattr(state, "moments", ()):
-        return state
-    return state._replace(
-        moments={"trace": jax.tree.map(lambda x: x * factor, state.moments["trace"])}
+def _reads_weights(group: Group) -> bool:
+    return (
+        group.schema.needs_whole_tensors
+        or group.get("weight_decay") not in (None, 0)
+        or group.get("weight_update") != "nearest"
+        or group.get("ema_decay") is not None
     )
+
+
+def _rounds_itself(leaf: Leaf, weight: Array) -> bool:
+    """Such a leaf's update must lead to the very weight that the core rounds to."""
+    return bool(weight.dtype.itemsize == 2 and leaf.group.get("weight_update") != "nearest")
+
+
+def _difference(new: Array, old: Array) -> Array:
+    """In float32, which holds it exactly. An infinite weight that stays has none."""
+    return jnp.where(new == old, 0, new.astype(jnp.float32) - old.astype(jnp.float32))
+
+
+def _weights_for(where: str, params: Tree, grads: _ffi.Flat) -> tuple[list[Any], _ffi.Flat]:
+    """What `params` has for each gradient, and those of them to step: None freezes anything."""
+    try:
+        given = grads.structure.flatten_up_to(params)
+    except ValueError as error:
+        raise ValueError(f"{where}: grads must have the structure of params. {error}") from error
+    weights = [
+        None if grad is None else _ffi.floating(where, f"params{path}", weight)
+        for weight, grad, path in zip(given, grads.leaves, grads.paths, strict=True)
+    ]
+    return given, grads._replace(leaves=weights)
+
+
+def _slots_in(
+    where: str, state: State, params: _ffi.Flat, leaves: list[Leaf]
+) -> dict[str, list[Array]]:
+    """The leaves of each of the state's trees, which must be what the stepped leaves need."""
+    refusal = f"{where}: the state must be one that this optimizer's init made"
+    if not isinstance(state, State):
+        raise ValueError(refusal)  # noqa: TRY004
+    slots = {
+        name: params.matching(f"{where}: state.moments[{name!r}]", tree)
+        for name, tree in state.moments.items()
+    }
+    for leaf in leaves:
+        i = leaf.position
+        found = {name: jnp.asarray(each[i]) for name, each in slots.items() if each[i] is not None}
+        dtypes = {name: value.dtype.name for name, value in found.items()}
+        needed = {slot.name: slot.dtype for slot in leaf.slots}
+        if dtypes != needed:
+            raise ValueError(f"{refusal}: params{params.paths[i]} needs {needed}, got {dtypes}")
+        for name, value in found.items():
+            slots[name][i] = value
+    return slots

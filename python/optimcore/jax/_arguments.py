@@ -1,0 +1,64 @@
+"""From optax's arguments to the core's options."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+
+from ._groups import is_traced
+from ._step import Chooser, Optimizer, Rule, Transformation
+
+_MASKED: dict[str, dict[str, Any]] = {
+    "mask": {"weight_decay": 0},
+    "weight_decay_mask": {"weight_decay": 0},
+    "trust_ratio_mask": {"adapt": "never"},
+}
+
+
+def mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    """`function` of a number, an array or a schedule's values."""
+    return (lambda count: function(value(count))) if callable(value) else function(value)
+
+
+def is_off(value: Any) -> bool:
+    """Whether a momentum is None, or a constant 0."""
+    return not is_traced(value) and not value
+
+
+def first_moment(where: str, dtype: Any) -> dict[str, str]:
+    """The option for a `mu_dtype`. The state of float64 weights is float64 whatever that says."""
+    if dtype is None:
+        return {}
+    name = jnp.dtype(dtype).name
+    if name not in ("float64", "float32", "bfloat16"):
+        raise ValueError(f"{where} must be None, float32 or bfloat16, got {name}")
+    return {"optax.mu_dtype": "bfloat16" if name == "bfloat16" else "float32"}
+
+
+def adam_options(where: str, given: dict[str, Any]) -> dict[str, Any]:
+    """From those arguments of Adam's that `given` has."""
+    options = {"betas": (given["b1"], given["b2"])}
+    options |= {name: given[name] for name in ("eps", "weight_decay") if name in given}
+    options |= {f"optax.{name}": given[name] for name in ("eps_root", "nesterov") if name in given}
+    return options | first_moment(f"{where}: mu_dtype", given.get("mu_dtype"))
+
+
+def transformation(
+    where: str, given: dict[str, Any], *rules: Rule, choose: Chooser | None = None
+) -> Transformation:
+    """`given` is the `locals()` of an optimizer's function, for the arguments that all share."""
+    state_dtype = given["state_dtype"]
+    storage = {
+        "weight_update": given["weight_update"],
+        "state_dtype": state_dtype if isinstance(state_dtype, str) else jnp.dtype(state_dtype).name,
+        "ema_decay": given["ema_decay"],
+    }
+    return Optimizer(
+        where,
+        [rule._replace(options={**rule.options, **storage}) for rule in rules],
+        {name: (given[name], change) for name, change in _MASKED.items() if name in given},
+        choose,
+        given["max_grad_norm"],
+        bool(given["skip_nonfinite"]),
+        given["seed"],
+    ).transformation()
