@@ -1,6 +1,8 @@
 # Each target makes the environment that it needs, in .venv. They need Python 3.11 or newer and a
-# C++20 compiler with OpenMP; CUDA is built too if nvcc is found. The C++ tests need doctest.
+# C++20 compiler with OpenMP. The C++ tests need doctest.
 PYTHON ?= python3
+# CUDA takes minutes to compile, so it is built only beside a GPU, or with `make CUDA=ON`.
+CUDA ?= $(shell nvidia-smi --list-gpus > /dev/null 2>&1 && echo AUTO || echo OFF)
 VENV := .venv
 BUILD := build/dev
 TESTS := OFF
@@ -37,8 +39,9 @@ format: $(VENV)/has-lint
 	$(VENV)/bin/clang-format -i $(CXX_FILES)
 
 install: $(VENV)/has-demo
-	@echo "Building optimcore; the first time takes a few minutes."
-	$(PIP) --no-build-isolation -Cbuild-dir=$(BUILD) -Ccmake.define.OPTIMCORE_TESTS=$(TESTS) \
+	$(VENV)/bin/python -m pip install --verbose --no-build-isolation --no-deps \
+		-Cbuild-dir=$(BUILD) -Clogging.level=WARNING -Ccmake.define.CMAKE_INSTALL_MESSAGE=NEVER \
+		-Ccmake.define.OPTIMCORE_CUDA=$(CUDA) -Ccmake.define.OPTIMCORE_TESTS=$(TESTS) \
 		-Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON .
 
 # Builds the C++ example against an installed tree, and runs it.

@@ -8,6 +8,10 @@ target_compile_definitions(optimcore_private INTERFACE OPTIMCORE_WITH_CUDA=${OPT
 target_compile_options(optimcore_private INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-Wall;-Wextra>"
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${OPTIMCORE_WERROR}>>:-Werror>")
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+  # It flags any function that takes a temporary and returns a reference, even to a static.
+  target_compile_options(optimcore_private INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wno-dangling-reference>)
+endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.cu)
 list(FILTER sources EXCLUDE REGEX "/csrc/bindings/")

@@ -8,7 +8,9 @@ file(GLOB sources CONFIGURE_DEPENDS python/*.cpp)
 pybind11_add_module(_core NO_EXTRAS ${sources})
 target_link_libraries(_core PRIVATE optimcore optimcore_private)
 target_include_directories(_core SYSTEM PRIVATE ${OPTIMCORE_DLPACK_INCLUDE_DIR})
-target_compile_definitions(_core PRIVATE OPTIMCORE_VERSION="${PROJECT_VERSION}")
+list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
+target_compile_definitions(_core PRIVATE OPTIMCORE_VERSION="${PROJECT_VERSION}"
+                                         OPTIMCORE_CUDA_ARCHITECTURES="${architectures}")
 include(${PROJECT_SOURCE_DIR}/third_party/xla.cmake)
 if(xla_dir)
   target_sources(_core PRIVATE xla/handler.cpp xla/operations.cpp xla/step.cpp)
@@ -17,8 +19,9 @@ if(xla_dir)
 endif()
 # Parsing pybind11 takes most of the time, so files share that in batches.
 set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 7)
-# Our CUDA runtime must not be confused with the ones that other libraries bring.
-target_link_options(_core PRIVATE "$<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>")
+# Our CUDA and C++ runtimes must not be confused with the ones that other libraries bring.
+target_link_options(_core PRIVATE
+  "$<$<PLATFORM_ID:Linux>:LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map>")
 # Where NVIDIA's wheels put cuBLAS, for CUDA 13 and 12.
 set_property(TARGET _core PROPERTY INSTALL_RPATH $ORIGIN/../nvidia/cu13/lib $ORIGIN/../nvidia/cublas/lib)
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME python)
@@ -30,6 +33,8 @@ if(OPTIMCORE_BUNDLE_OPENMP)
                   OUTPUT_VARIABLE runtime OUTPUT_STRIP_TRAILING_WHITESPACE)
   file(REAL_PATH ${runtime} runtime)
   install(FILES ${runtime} DESTINATION optimcore/lib RENAME libgomp.so.1)
-  install(FILES ${PROJECT_SOURCE_DIR}/third_party/README.md DESTINATION optimcore/lib)
   set_property(TARGET _core APPEND PROPERTY INSTALL_RPATH $ORIGIN/lib)
+endif()
+if(OPTIMCORE_NOTICES)
+  install(DIRECTORY ${OPTIMCORE_NOTICES}/ DESTINATION ${SKBUILD_METADATA_DIR}/licenses)
 endif()

@@ -11,7 +11,8 @@
 
 namespace optimcore {
 namespace {
-constexpr const char* kNotBuilt = "this build has no CUDA backend: no usable nvcc was found";
+constexpr const char* kNotBuilt =
+    "this build has no CUDA backend: OPTIMCORE_CUDA was off, or no usable nvcc was found";
 }
 
 CudaStatus cuda_status() {

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from . import _types as t
 
 version: str
+cuda_architectures: str
 state_block: int
 _Reduce = Callable[[Buffer, bool], None] | None
 _Abstract = float | list[float] | tuple[tuple[int, ...], str]

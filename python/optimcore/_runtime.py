@@ -9,7 +9,11 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The number of CPU threads: OpenMP's own until one is set, and 1 in a forked child."""
+    """The number of CPU threads. It is always 1 in a child forked after the import.
+
+    Until one is set it is OpenMP's, but at most a container's CPU limit unless `OMP_NUM_THREADS`
+    is set.
+    """
     return _core.get_num_threads()
 
 

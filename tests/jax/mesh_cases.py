@@ -76,7 +76,8 @@ def test_compressed_state_is_sharded_and_has_the_same_bits(mesh, make):
 def test_a_clip_on_one_of_several_devices_is_one_call():
     clip = jax.jit(lambda grads: oj.clip_by_global_norm(1.0).update(grads, ())[0])
     text = clip.lower(draw(0)).compile().as_text()
-    assert text.count("custom-call(") == 1 and "multiply" not in text
+    assert text.count("custom-call(") == 1
+    assert "multiply" not in text
 
 
 @pytest.mark.parametrize("name", CLIPS)

@@ -160,9 +160,8 @@ def test_errors_come_while_tracing(call, error, text):
 )
 def test_on_a_mesh_of_cpu_devices(file, shardy):
     arguments = "-m", "pytest", "-qx", "-p", "no:cacheprovider", f"tests/jax/{file}"
-    result = python(
-        *arguments, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", JAX_USE_SHARDY_PARTITIONER=shardy
-    )
+    devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+    result = python(*arguments, timeout=None, JAX_USE_SHARDY_PARTITIONER=shardy, **devices)
     assert result.returncode == 0, result.stdout[-5000:]
 
 

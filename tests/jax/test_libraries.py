@@ -60,7 +60,7 @@ class Equinox:
             loss, grads = eqx.filter_value_and_grad(lambda m: squared_error(jax.vmap(m)(X)))(model)
             if hasattr(tx, "step"):
                 return *tx.step(model, state, grads), loss
-            updates, state = tx.update(grads, state, model)
+            updates, state = tx.update(grads, state, eqx.filter(model, eqx.is_array))
             return eqx.apply_updates(model, updates), state, loss
 
         self._step = step

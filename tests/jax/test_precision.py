@@ -31,7 +31,8 @@ def test_stochastic_rounding_is_right_on_average_and_follows_the_seed(form):
         return train(tx, form(tx), jnp.ones(4096, BF16), jnp.ones((100, 4096), BF16))[0]
 
     assert abs(trained(None).astype(F32).mean() - 0.9) < 2e-3
-    assert (trained(None) == trained(0)).all() and (trained(1) != trained(0)).any()
+    assert (trained(None) == trained(0)).all()
+    assert (trained(1) != trained(0)).any()
     assert (jax.jit(trained)(7) == trained(7)).all()
 
 

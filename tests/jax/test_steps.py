@@ -95,9 +95,11 @@ def test_an_injected_number_can_change_between_steps():
 @pytest.mark.parametrize("jit", [False, True])
 def test_a_negative_schedule_is_named(jit):
     tx = oj.adam(lambda count: count - 0.5)
-    with jax.default_device(jax.devices("cpu")[0]), pytest.raises(Exception, match=r"lr.*-0\.5"):
-        params = jnp.ones(2)  # Numbers on a GPU are not checked.
-        jax.block_until_ready((jax.jit(tx.update) if jit else tx.update)(params, tx.init(params)))
+    update = jax.jit(tx.update) if jit else tx.update
+    with jax.default_device(jax.devices("cpu")[0]):  # Numbers on a GPU are not checked.
+        params = jnp.ones(2)
+        with pytest.raises(Exception, match=r"lr.*-0\.5"):
+            jax.block_until_ready(update(params, tx.init(params)))
 
 
 @pytest.mark.parametrize(

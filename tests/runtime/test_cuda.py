@@ -6,6 +6,7 @@ import torch
 
 import optimcore as oc
 from libraries import BF16, CUPY, F32, TORCH_CUDA, assert_same_bits, host, needs_gpu, random_arrays
+from processes import python
 from reference import STATEFUL, config_id
 
 pytestmark = needs_gpu
@@ -13,6 +14,21 @@ every_rule = pytest.mark.parametrize(("rule", "options"), STATEFUL, ids=config_i
 
 # Enough tensors that their table takes several launches.
 SHAPES = [(300, 1000), *[(17,)] * 600]
+
+
+def test_a_new_threads_first_call_uses_only_the_arrays_gpu():
+    code = """if True:
+        import threading, torch, optimcore as oc
+        gpus = range(torch.cuda.device_count())
+        p = torch.ones(4, device=gpus[-1])
+        thread = threading.Thread(target=oc.clip_, args=(p, 0.5))
+        thread.start()
+        thread.join()
+        assert p.tolist() == [0.5] * 4
+        assert list(filter(torch._C._cuda_hasPrimaryContext, gpus)) == [gpus[-1]]
+    """
+    result = python("-c", code)
+    assert result.returncode == 0, result.stderr
 
 
 def stall():

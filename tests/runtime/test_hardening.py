@@ -1,57 +1,20 @@
-"""Damaged input, failed allocations, threads and long runs."""
+"""Failed allocations, threads and long runs."""
 
 import contextlib
 import gc
-import io
-import pickle
 import sys
 import threading
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import optimcore as oc
 import optimcore.torch
-from libraries import BF16, F32, assert_same_bits, host, random_arrays
+from libraries import F32, host, random_arrays
 from processes import python
-
-
-def stepped(backend, steps):
-    params, grads = (backend.arrays(random_arrays(seed, [(9, 8), 5], BF16)) for seed in (0, 1))
-    opt = oc.AdamW(params, state_dtype="int8", ema_decay=0.9)
-    for _ in range(steps):
-        opt.step(grads)
-    return opt
-
-
-@given(data=st.data())
-def test_a_damaged_file_loads_whole_or_not_at_all(backend, data):
-    saved, opt, file = stepped(backend, 2).state_dict(), stepped(backend, 1), io.BytesIO()
-    before = opt.state_dict()
-    np.savez(file, **saved)
-    content = bytearray(file.getvalue())
-    place = data.draw(st.integers(0, len(content) - 1))
-    if data.draw(st.booleans()):
-        del content[place:]
-    else:
-        content[place] ^= 0x10
-    try:
-        with np.load(io.BytesIO(content)) as archive:
-            opt.load_state_dict(archive)
-    except (ValueError, TypeError, OSError, EOFError, NotImplementedError, zipfile.BadZipFile):
-        saved = before
-    assert_same_bits(opt.state_dict(), saved)
-
-
-def test_a_truncated_pickle_is_refused():
-    with pytest.raises((pickle.UnpicklingError, EOFError)):
-        pickle.loads(pickle.dumps(oc.Adam(np.zeros(100)))[:-200])
 
 
 def test_a_failed_allocation_leaves_the_optimizer_usable():

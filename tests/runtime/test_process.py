@@ -37,9 +37,8 @@ def test_the_other_instruction_sets(isa):
     if python("-m", "optimcore", OPTIMCORE_CPU_ISA=isa).returncode != 0:
         pytest.skip("this CPU lacks it")
     selection = ["-m", "every_isa and not large", "-k", "not torch_ and not cupy"]
-    result = python(
-        "-m", "pytest", "-qx", "-p", "no:cacheprovider", *selection, OPTIMCORE_CPU_ISA=isa
-    )
+    command = ["-m", "pytest", "-qx", "-p", "no:cacheprovider", *selection]
+    result = python(*command, timeout=None, OPTIMCORE_CPU_ISA=isa)
     assert result.returncode == 0, result.stdout[-5000:]
 
 
@@ -58,6 +57,44 @@ def test_a_forked_child_can_step():
     """
     result = python("-c", code)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_child_can_import_and_step_after_its_parent_used_torchs_threads():
+    code = """if True:
+        import os, signal, torch
+        torch.set_num_threads(4)
+        torch.ones(10_000_000).sin()
+        if os.fork() == 0:
+            signal.alarm(60)
+            import numpy as np, optimcore as oc
+            p = np.zeros(1_000_000, np.float32)
+            oc.SGD(p, lr=1).step(np.ones_like(p))
+            os._exit(0 if np.all(p == -1) and oc.get_num_threads() > 1 else 1)
+        assert os.wait()[1] == 0
+    """
+    result = python("-c", code, OMP_NUM_THREADS="4")
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("size", [10, 3_000_000])
+@pytest.mark.parametrize("call", ["opt.step(p)", "oc.clip_by_global_norm(p, 1)"])
+def test_the_interpreter_exits_while_daemon_threads_are_in_a_call(call, size):
+    code = f"""if True:
+        import threading, numpy as np, optimcore as oc
+        running = threading.Semaphore(0)
+        def work():
+            p = np.ones({size}, np.float32)
+            opt = oc.LAMB(p.copy(), max_grad_norm=1)
+            while True:
+                {call}
+                running.release()
+        for _ in range(2):
+            threading.Thread(target=work, daemon=True).start()
+        for _ in range(20):
+            running.acquire()
+    """
+    result = python("-c", code)
+    assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_thread_counts(threads):
@@ -109,7 +146,7 @@ def test_memory_beyond_the_state_is_small():
     assert 2 <= peak / sum(p.nbytes for p in params) < 2.01
 
 
-@pytest.mark.parametrize("name", [name for name in oc.__all__ if callable(getattr(oc, name))])
+@pytest.mark.parametrize("name", [n for n in oc.__all__ if ">>>" in getattr(oc, n).__doc__])
 def test_docstring_examples(name):
     text = getattr(oc, name).__doc__
     example = doctest.DocTestParser().get_doctest(text, {"np": np, "oc": oc}, name, None, 0)
@@ -120,7 +157,7 @@ def test_docstring_examples(name):
 PAGES = [ROOT / "README.md", *sorted({*ROOT.glob("docs/*.md")} - {ROOT / "docs/trainers.md"})]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(code_in, PAGES)), ids=lambda page: page.name)
 def test_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(code_in(page), {})

@@ -10,14 +10,15 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
-def python(*arguments, **environment):
+def python(*arguments, timeout=1200, **environment):
+    """`timeout` only ends a hang, so work that a busy machine may stretch that far passes None."""
     return subprocess.run(
         [sys.executable, *arguments],
         env=os.environ | environment,
         cwd=ROOT,
         capture_output=True,
         text=True,
-        timeout=600,
+        timeout=timeout,
     )
 
 

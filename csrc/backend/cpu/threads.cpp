@@ -6,8 +6,11 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <cstdlib>
 #include <string>
+#include <thread>
 
+#include "backend/cpu/process.h"
 #include "optimcore/errors.h"
 #include "optimcore/runtime.h"
 
@@ -24,6 +27,17 @@ std::atomic<int> chosen_threads = 0;
 // for ever in its first parallel region.
 std::atomic<bool> forked = false;
 [[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+// A child that loads this library after the fork cannot know whether its parent had a pool. The
+// record belongs to the thread that forked, so its regions start from a new thread.
+const bool kForkedBeforeLoading = detail::cpu::is_forked_child();
+
+/// More threads than a container has time for would all be stopped when that is used up.
+int default_thread_count() {
+  static const int kMost = std::getenv("OMP_NUM_THREADS") != nullptr
+                               ? kMaxThreads
+                               : detail::cpu::cpu_quota().value_or(kMaxThreads);
+  return std::min(omp_get_max_threads(), kMost);
+}
 
 using Clock = std::chrono::steady_clock;
 
@@ -75,7 +89,7 @@ int get_num_threads() { return detail::cpu::thread_count(0); }
 int detail::cpu::thread_count(int requested) {
   if (forked) return 1;
   const int count = requested > 0 ? requested : chosen_threads.load();
-  return std::min(count > 0 ? count : omp_get_max_threads(), kMaxThreads);
+  return std::min(count > 0 ? count : default_thread_count(), kMaxThreads);
 }
 
 detail::cpu::ThreadPool::ThreadPool() { borrowed = this; }
@@ -106,13 +120,16 @@ void detail::cpu::parallel_for(std::uint32_t count, Split split,
 
   Clock::duration alone{};
   const Clock::time_point start = Clock::now();
+  const auto region = [&] {
   // Always the whole team: libgomp ends the threads that a smaller one leaves out.
 #pragma omp parallel num_threads(split.threads)
-  {
-    const Clock::time_point began = Clock::now();
-    const std::int64_t done = share(omp_get_thread_num(), omp_get_num_threads());
-    if (omp_get_thread_num() == 0) alone = (Clock::now() - began) * runs / done;
-  }
+    {
+      const Clock::time_point began = Clock::now();
+      const std::int64_t done = share(omp_get_thread_num(), omp_get_num_threads());
+      if (omp_get_thread_num() == 0) alone = (Clock::now() - began) * runs / done;
+    }
+  };
+  kForkedBeforeLoading ? std::thread(region).join() : region();
   contention.record(Clock::now() - start, alone);
 }
 

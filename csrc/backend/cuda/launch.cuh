@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <array>
 #include <map>
 #include <string>
@@ -16,6 +17,11 @@ namespace optimcore::detail::cuda {
 inline void check(cudaError_t result) {
   if (result == cudaSuccess) return;
   cudaGetLastError();
+  if (result == cudaErrorNoKernelImageForDevice) {
+    throw DeviceError(
+        "CUDA: this build has no code for this GPU. Build again with CUDAARCHS set to its compute "
+        "capability, such as 70, and an nvcc that supports it");
+  }
   throw DeviceError(std::string("CUDA: ") + cudaGetErrorString(result));
 }
 
@@ -52,8 +58,10 @@ Capabilities capabilities_of(Kernel kernel) {
   if (const auto found = known.find(device); found != known.end()) return found->second;
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel));
+  int driver = 0;
+  check(cudaDriverGetVersion(&driver));
   // Graphs can hold dependent launches since CUDA 12.3. Clusters have been measured only on Hopper.
-  return known[device] = {CUDART_VERSION >= 12030 && attributes.ptxVersion >= 90,
+  return known[device] = {std::min(driver, CUDART_VERSION) >= 12030 && attributes.ptxVersion >= 90,
                           attributes.ptxVersion == 90 && attributes.binaryVersion == 90};
 }
 

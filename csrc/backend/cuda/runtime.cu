@@ -2,6 +2,7 @@
 #include <cstring>
 #include <new>
 
+#include "backend/cuda/driver_api.cuh"
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/runtime.h"
 
@@ -78,7 +79,16 @@ int exchange_device(int device) {
   return previous;
 }
 
-void restore_device(int device) noexcept { cudaSetDevice(device); }
+void restore_device(int device) noexcept {
+  static const auto kState =
+      driver_function<decltype(cuDevicePrimaryCtxGetState)>("cuDevicePrimaryCtxGetState");
+  static const auto kSetContext = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+  // A new thread reports device 0, and selecting a device that nobody uses makes a context on it.
+  unsigned flags = 0;
+  int in_use = 0;
+  if (kState(device, &flags, &in_use) == CUDA_SUCCESS && in_use == 0) return void(kSetContext({}));
+  cudaSetDevice(device);
+}
 
 std::optional<std::uint64_t> identity_unless_capturing(void* stream) {
   cudaStreamCaptureStatus capture{};

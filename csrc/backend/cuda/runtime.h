@@ -17,7 +17,8 @@ CudaStatus status();
 
 /// Makes a device current, and returns the one that was.
 int exchange_device(int device);
-/// Makes a device current that was current before, which cannot fail in a way that matters.
+/// Makes a device current that was current before, which cannot fail in a way that matters. If the
+/// process has no context there, the thread is left with none.
 void restore_device(int device) noexcept;
 
 /// A number that no other stream has or will have, unlike its handle.

@@ -55,7 +55,7 @@ std::pair<Buffer, Buffer> pinned_zeros(const std::vector<std::int64_t>& shape,
 
 void bind_backward(py::module_& module) {
   module.def("measure_gradients", &measure_gradients);
-  module.def("pinned_zeros", &pinned_zeros, py::call_guard<py::gil_scoped_release>());
+  module.def("pinned_zeros", &pinned_zeros, py::call_guard<WithoutGil>());
 }
 
 }  // namespace optimcore::bindings

@@ -29,7 +29,7 @@ Call::Call(const char* operation, Paths paths, Workspace* workspace)
     : check_(operation, context_), paths_(std::move(paths)) {
   context_.workspace = workspace;
   context_.name = [this](std::string_view list, std::size_t index) {
-    const py::gil_scoped_acquire gil;
+    const WithGil gil;
     const bool has_path = paths_ && list != "groups";
     return std::string(list) + (has_path ? paths_(index) : "[" + std::to_string(index) + "]");
   };
@@ -39,7 +39,7 @@ Call::Call(const char* operation, Paths paths, Workspace* workspace)
 
 /// Called without the GIL.
 void Call::multiply(const MatrixProduct& product) const {
-  const py::gil_scoped_acquire gil;
+  const WithGil gil;
   libraries_[0]->library.attr("multiply")(Buffer{{}, product.out}, Buffer{{}, product.left},
                                           Buffer{{}, product.right}, product.alpha, product.beta);
 }
@@ -51,10 +51,10 @@ std::shared_ptr<void> Call::scratch(std::size_t bytes) {
     // If this fails, the slow way raises the library's own error.
     if (auto memory = allocate_words(*libraries_[0]->exchange, words, device_)) return memory;
   }
-  const py::gil_scoped_acquire gil;
+  const WithGil gil;
   const Result block = empty(DType::int64, {words});
   return {block.tensor.data, [owner = new py::object(block.array)](void* /*data*/) {
-            const py::gil_scoped_acquire gil_again;
+            const WithGil gil_again;
             delete owner;
           }};
 }
@@ -116,7 +116,7 @@ void Call::reduce_with(py::handle function) {
   if (function.is_none()) return;
   shard_.reset();
   context_.reduce = [this, function](const Totals& totals) {
-    const py::gil_scoped_acquire gil;
+    const WithGil gil;
     const Dims shape{static_cast<std::int64_t>(totals.tensors),
                      static_cast<std::int64_t>(totals.per_tensor)};
     function(Buffer{nullptr, view(totals.values, DType::float64, shape, device_)},
@@ -187,7 +187,7 @@ void Call::run(const std::function<void(const Context&)>& work) {
     }
   }
   {
-    const py::gil_scoped_release no_gil;
+    const WithoutGil no_gil;
     for (const Context& other : others) detail::Backend(device_, other).synchronize();
     work(context_);
     if (finish) detail::Backend(device_, context_).synchronize();

@@ -17,6 +17,7 @@ PYBIND11_MODULE(_core, module) {
   });
 
   module.attr("version") = OPTIMCORE_VERSION;
+  module.attr("cuda_architectures") = OPTIMCORE_CUDA_ARCHITECTURES;
   module.attr("state_block") = kStateBlock;
   module.def("set_num_threads", &set_num_threads);
   module.def("get_num_threads", &get_num_threads);

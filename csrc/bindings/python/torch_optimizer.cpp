@@ -358,7 +358,7 @@ class TorchOptimizer {
   /// It calls optimcore.torch._exchange.
   static detail::Exchange exchange_for(const Step& step) {
     return [&step](detail::Collective collective, std::span<const detail::Transfer> transfers) {
-      const py::gil_scoped_acquire gil;
+      const WithGil gil;
       py::list listed;
       for (const auto& [position, owner, axis, local, whole] : transfers) {
         const py::handle param = std::ranges::find(step.dtensors, position, &Row::position)->param;

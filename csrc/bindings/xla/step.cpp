@@ -164,7 +164,7 @@ class StepCall {
       Tensor tensor = written.next();
       // A statistic is stored with its axes in the order in which the rule sees them.
       if (slot.role == detail::Role::scales) {
-        tensor = arranged(tensor, {});
+        tensor = view(tensor.data, tensor.dtype, {tensor.size()}, tensor.device);
       } else if (slot.role != detail::Role::statistic || axes.size() != tensor.shape.size()) {
         tensor = arranged(tensor, axes);
       }

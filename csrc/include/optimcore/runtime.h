@@ -10,7 +10,8 @@ namespace optimcore {
 /// between 1 and 1024.
 void set_num_threads(int count);
 
-/// The number of CPU threads: OpenMP's own until one is set, and always 1 in a forked child.
+/// The number of CPU threads. Until one is set it is OpenMP's, but at most a container's CPU limit
+/// unless OMP_NUM_THREADS is set. It is always 1 in a child forked after this library was loaded.
 int get_num_threads();
 
 /// "baseline", "avx2" or "avx512": the best that the CPU has, or the one that the environment

@@ -1,9 +1,8 @@
 // Describing products to the kernel for Hopper, and launching it.
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <vector>
 
+#include "backend/cuda/driver_api.cuh"
 #include "core/layout.h"
 #include "products/cuda/hopper_kernel.cuh"
 #include "products/cuda/multiply.h"
@@ -14,9 +13,8 @@ namespace {
 using namespace hopper;
 
 CUtensorMap tensor_map(const Tensor& stack) {
-  // The driver is not linked, so that the library loads where there is none.
-  static const auto kEncode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
-      dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuTensorMapEncodeTiled"));
+  static const auto kEncode =
+      driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const Tensor stored = is_transposed(stack) ? transposed(stack) : stack;
   const auto unsigned_ = [](std::int64_t number) { return static_cast<cuuint64_t>(number); };
   const cuuint64_t shape[] = {unsigned_(stored.shape[2]), unsigned_(stored.shape[1]),

@@ -28,7 +28,7 @@ class Shared(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """One leaf's arrays. In a result `weight` is the new weight or the update, and has no `grad`."""
+    """One leaf's arrays. A result has the new weight or the update as `weight`, and no `grad`."""
 
     weight: Array
     slots: Sequence[Array]
@@ -51,9 +51,8 @@ class Call:
         sources: list[tuple[int, ...]] = []
         for leaf in self.leaves:
             names = leaf.names, *map(leaf.names_of, leaf.slots)
-            sources += [(*range(len(inputs), len(inputs) + len(names) + 1), -3, -2, -1)] * len(
-                names
-            )
+            own = range(len(inputs), len(inputs) + len(names) + 1)
+            sources += [(*own, -3, -2, -1)] * len(names)
             inputs += *names, leaf.names
             outputs += names
         job = Sharded(

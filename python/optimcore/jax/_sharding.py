@@ -62,7 +62,9 @@ class Sharded:
     sources: tuple[tuple[int, ...], ...] | None = None
 
     def __call__(self, *arrays: Array) -> list[Array]:
-        if jax.device_count() == 1 or jax.sharding.get_abstract_mesh().are_all_axes_manual:
+        mesh = jax.sharding.get_abstract_mesh()
+        # Inside `shard_map` JAX tells no partitioning rule about auto axes, so XLA gathers those.
+        if jax.device_count() == 1 or (mesh.manual_axes and not mesh.explicit_axes):
             results = self.on_shards({}, *arrays)
         else:
             results = _run(self, *arrays)

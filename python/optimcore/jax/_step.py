@@ -230,7 +230,7 @@ def _slots_in(
     """The leaves of each of the state's trees, which must be what the stepped leaves need."""
     refusal = f"{where}: the state must be one that this optimizer's init made"
     if not isinstance(state, State):
-        raise ValueError(refusal)  # noqa: TRY004
+        raise ValueError(refusal)
     slots = {
         name: params.matching(f"{where}: state.moments[{name!r}]", tree)
         for name, tree in state.moments.items()
