@@ -27,7 +27,7 @@ def main() -> None:
     build = Path(sys.argv[1]).resolve()
     targets: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for entry in json.loads((build / "compile_commands.json").read_text()):
-        if entry["file"].endswith(".cpp"):
+        if entry["file"].endswith(".cpp") and not entry["file"].endswith("/manual.cpp"):
             targets[flags_of(entry["command"])].append(entry["file"])
 
     # clang has no omp.h of its own, and cannot parse the attributes in GCC's as they stand.

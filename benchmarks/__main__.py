@@ -37,7 +37,7 @@ def describe(device: str) -> dict[str, object]:
 def show(row: Row) -> None:
     note = "" if row.is_right else f"off by {row.error:.1e}"
     if row.contender.startswith(OURS):
-        note = f"copy {row.copy_gb_per_s:.0f} GB/s"
+        note = f"floor {row.copy_gb_per_s:.0f} GB/s"
         if row.operation in group_norm.OPERATIONS:
             note += f"; {row.ms / row.copy_ms:.2f} copies"
     print(
@@ -67,7 +67,7 @@ def main() -> None:
 
     machine = describe(args.device)
     print(machine)
-    print(f"{'operation':22} {'model':24} {'contender':20} {'ms':>9} {'of copy':>8} speed-up")
+    print(f"{'operation':22} {'model':24} {'contender':20} {'ms':>9} {'of floor':>8} speed-up")
     rows = []
     for name in args.operations:
         measure, known = OPERATIONS[name]

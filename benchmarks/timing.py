@@ -43,8 +43,16 @@ def median_seconds(contenders: dict[str, Contender], device: str, rounds: int) -
     return {name: statistics.median(values) for name, values in times.items()}
 
 
-def plain_copy(device: str) -> tuple[Contender, int]:
-    """A copy far larger than any cache, and the bytes that it reads and writes."""
-    source = torch.rand(2**28 if device == "cuda" else 2**27, device=device)
-    target = torch.zeros_like(source)
-    return Contender(lambda: [target.copy_(source)]), 2 * source.nbytes
+def memory_floor(device: str, bytes_moved: float) -> tuple[dict[str, Contender], int]:
+    """Passes that do nothing but move memory, and the bytes that each moves. The fastest counts.
+
+    On a GPU that is a copy far larger than its cache. A CPU copies slowly, as it reads the target
+    too, and its caches can hold a small model. So there one pass only reads and one adds in place,
+    over the least memory that an operation which moves `bytes_moved` can have touched.
+    """
+    size = 2**28 if device == "cuda" else min(2**27, int(bytes_moved) // 16)
+    a, b = (torch.ones(size, device=device) for _ in range(2))
+    if device == "cuda":
+        return {"copy": Contender(lambda: [b.copy_(a)])}, 2 * a.uniform_().nbytes
+    read = Contender(lambda: [x.sum() for x in (a, b, a)])
+    return {"read": read, "add": Contender(lambda: [a.add_(b)])}, 3 * a.nbytes

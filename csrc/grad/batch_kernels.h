@@ -18,11 +18,12 @@ struct ExampleFactors : Decision {
   PerUnit factors;
   bool rounds_shares = false;  ///< The layers are clipped apart, and computed in float32.
 
-  /// A limit of √2 in float32, shared by two layers, should give each exactly 1.
-  OPTIMCORE_DEVICE_INLINE double own_limit(std::uint32_t layer) const {
+  /// A limit of √2 in float32, shared by two layers, should give each exactly 1. Rounding it down
+  /// must not clip an example that is within it.
+  OPTIMCORE_DEVICE_INLINE double own_limit(std::uint32_t layer, double norm) const {
     const double exact = read(limit) * shares[layer];
     const bool is_in_range = exact > 1e-37 && exact < 1e38;
-    return rounds_shares && is_in_range ? static_cast<float>(exact) : exact;
+    return rounds_shares && is_in_range && norm > exact ? static_cast<float>(exact) : exact;
   }
 
   OPTIMCORE_DEVICE_INLINE void operator()(double /*total*/, std::uint32_t entry) const {
@@ -33,7 +34,8 @@ struct ExampleFactors : Decision {
     }
     const double norm = sqrt(squares);
     norms_out.write(norm, entry);
-    factors.set_factor(entry, is_finite(norm) ? clip_factor(norm, own_limit(entry / batch)) : 0);
+    factors.set_factor(entry,
+                       is_finite(norm) ? clip_factor(norm, own_limit(entry / batch, norm)) : 0);
   }
 };
 

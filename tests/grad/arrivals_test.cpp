@@ -25,7 +25,6 @@ TEST_CASE("a step's norm is estimated as its gradients arrive") {
 
   measure(1, {second.view(), third.view()}, two, std::nullopt);
   CHECK(near(two, {8203, 4}));
-  CHECK(throws<oc::ValueError>("history", [&] {
-    measure(1, {second.view(), third.view()}, two, history.view({2, 2}));
-  }));
+  CHECK(throws<oc::ValueError>(
+      "history", [&] { measure(1, {second.view(), third.view()}, two, history.view({2, 2})); }));
 }

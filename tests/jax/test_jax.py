@@ -83,7 +83,7 @@ def test_a_per_layer_limit_is_reached_exactly():
 def test_integers_in_a_per_example_clip(name):
     grads = [jnp.array([[1, 2], [0, 1], [-3, 4]]), jnp.ones((3, 2))]
     with jax.default_matmul_precision("highest"):
-        assert_near(*(getattr(module, name)(grads, 2.0) for module in (oj, optax)))
+        assert_near(*(getattr(module, name)(grads, 2.5) for module in (oj, optax)))
 
 
 def apply_to(grads, make=oj.adamw, state_of=None, **options):

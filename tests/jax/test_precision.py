@@ -63,7 +63,8 @@ def test_the_plain_class_gives_the_same_weights(form, weight_update, state_dtype
 @optimizers
 def test_every_rule_follows_optax_in_bfloat16_with_int8_state(name, options):
     has_moments = name not in ("sgd", "adafactor") or "momentum" in options
-    stored = {"weight_update": "master", "state_dtype": "int8" if has_moments else "float32"}
+    takes_int8 = has_moments and not options.get("centered")
+    stored = {"weight_update": "master", "state_dtype": "int8" if takes_int8 else "float32"}
     tx, peer = getattr(oj, name)(**options, **stored, max_grad_norm=10.0), pair(name, options)[1]
     inputs = draw(0, dtype=BF16), draw(1, (3,), BF16)
     wide = jax.tree.map(lambda x: x.astype(F32), inputs)

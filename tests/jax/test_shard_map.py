@@ -43,7 +43,7 @@ def mapped(request):
     kind, names = MESHES[request.param]
     mesh = jax.make_mesh((2, 2) if jax.device_count() == 4 else (1, 1), ("x", "y"), (kind,) * 2)
 
-    def run(function, in_specs, out_specs, *inputs, wrap=lambda f: f):
+    def run(function, in_specs, out_specs, *inputs, wrap=lambda f: f, names=names):
         placed = jax.device_put(inputs, jax.tree.map(partial(NamedSharding, mesh), in_specs))
         local = jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, axis_names=names)
         with jax.set_mesh(mesh), jax.default_matmul_precision("highest"):
@@ -64,16 +64,16 @@ def with_gradient(function):
 
 @pytest.mark.parametrize(("name", "options"), [OPTIMIZERS[i] for i in (1, 3, 4, 16, 18)])
 def test_steps_in_a_scan(mapped, name, options):
-    def trained(tx, step):
+    def trained(tx, step, **options):
         def local(params, grads):
             start = step(params, tx.init(params), grads)
             many = jax.tree.map(lambda g: jnp.stack([jnp.sin(g), g * g]), grads)
             return train(tx, step, start[0], many, start[1])[0]
 
-        return mapped(local, (SPECS, SPECS), SPECS, draw(0), draw(1))
+        return mapped(local, (SPECS, SPECS), SPECS, draw(0), draw(1), **options)
 
     ours, peer = getattr(oj, name)(**options), in_optax(name)(**options)
-    right = trained(peer, by_updates(peer))
+    right = trained(peer, by_updates(peer), names={"x", "y"})  # optax.adafactor needs all axes.
     for step in (ours.step, by_updates(ours)):
         assert_near(trained(ours, step), right, tolerance_of(name))
 

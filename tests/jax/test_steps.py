@@ -46,7 +46,8 @@ def test_both_forms_match_optax_under_scan_and_vmap(name, options):
     moments = jax.jit(jax.vmap(ours.from_optax))(state, params).moments
     for step in (ours.step, by_updates(ours)):
         found = trained(ours, step)
-        assert_near(found[0], params, tolerance_of(name))
+        # Weights start near 1, and one that ends near 0 still has their rounding errors.
+        assert_near(found[0], params, tolerance_of(name), floor=tolerance_of(name))
         assert_near(found[1].moments, moments, 1e-4)
 
 

@@ -78,7 +78,8 @@ TEST_CASE("slots may be many and have shapes of their own") {
   };
   const detail::StateDeclaration declaration{.moments = {{"a"}, {"b"}, {"c"}, {"d"}},
                                              .statistics = {{.name = "rows", .shape = rows}},
-                                             .state_dtype = oc::StateDType::int8};
+                                             .state_dtype = oc::StateDType::int8,
+                                             .first_moment_dtype = oc::StateDType::int8};
   const auto slots_for = [&](const oc::Dims& shape) {
     return detail::slots_for(declaration, detail::layout_of(oc::DType::float32, shape));
   };

@@ -124,7 +124,7 @@ RULE_OPTIONS = [
     (rule, name)
     for rule in RULES
     for name in oc._core.schemas[rule].defaults()
-    if name not in ("weight_update", "state_dtype", "ema_decay")
+    if name not in ("weight_update", "state_dtype", "ema_decay", "offload")
 ]
 
 

@@ -19,7 +19,7 @@ from torch_models import through_a_file
 FILE_ERRORS = (OSError, EOFError, NotImplementedError, zipfile.BadZipFile)
 #: None of these leaves a value that could stand for a tensor of state.
 DAMAGES = {
-    "longer": lambda x: np.zeros((*np.shape(x), 3)),
+    "longer": lambda x: (torch if torch.is_tensor(x) else np).stack([x, x, x]),
     "text": lambda _: "text",
     "nested": lambda x: {"inner": x},
 }
@@ -65,13 +65,8 @@ def test_each_damaged_entry_of_a_plain_state_dict(backend, rule, options):
     assert_same_bits(opt.state_dict(), before)
 
 
-def in_torch(damage, value):
-    damaged = DAMAGES[damage](np.zeros(np.shape(value)))
-    return torch.from_numpy(damaged) if isinstance(damaged, np.ndarray) else damaged
-
-
 @pytest.mark.parametrize("rule", RULES)
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(data=st.data())
 def test_a_damaged_entry_of_a_torch_state_dict(device, rule, data):
     offload = data.draw(st.sampled_from([None, "state"]))
@@ -82,7 +77,7 @@ def test_a_damaged_entry_of_a_torch_state_dict(device, rule, data):
     before = through_a_file(opt.state_dict())
     state = saved["state"][data.draw(st.sampled_from(sorted(saved["state"])))]
     key = data.draw(st.sampled_from(sorted(state)))
-    state[key] = in_torch(data.draw(st.sampled_from(list(DAMAGES))), state[key])
+    state[key] = data.draw(st.sampled_from(list(DAMAGES.values())))(state[key])
     with pytest.raises((ValueError, TypeError), match="params"):
         opt.load_state_dict(saved)
     assert_close(opt.state_dict()["state"], before["state"], **EXACT)

@@ -79,11 +79,11 @@ class TwoRuns(RuleBasedStateMachine):
             for group in opt.param_groups:
                 group["params"] = [p for p in group["params"] if p is not param]
 
-    @rule(source=INDICES, target=INDICES)
-    def move_parameter(self, source, target):
+    @rule(source=INDICES, to=INDICES)
+    def move_parameter(self, source, to):
         for opt in self.opts:
             if params := pick(opt.param_groups, source)["params"]:
-                pick(opt.param_groups, target)["params"].append(params.pop(0))
+                pick(opt.param_groups, to)["params"].append(params.pop(0))
 
     @rule(index=INDICES, transposed=st.booleans())
     def replace_memory(self, index, transposed):

@@ -18,7 +18,8 @@ const DLPackExchangeAPI* exchange_api(py::handle capsule) {
 }
 
 ArrayKind classify(py::handle type) {
-  const py::object found = py::module_::import("optimcore._libraries").attr("classify")(type);
+  const py::object found =
+      call_with(py::module_::import("optimcore._libraries").attr("classify"), type);
   ArrayKind kind;
   if (found.is_none()) return kind;
   kind.library = found.attr("library");
@@ -120,7 +121,7 @@ py::object read_array(py::handle array, const ArrayKind& kind, Tensor& out, cons
     from_dlpack(exported, out, check, name);
   } else {
     static const py::handle kExport = interned("export");
-    capsule = kind.library.attr(kExport)(array);
+    capsule = call_with(kind.library.attr(kExport), array);
     from_capsule(capsule, out, check, name);
   }
   if (kind.is_torch) check_torch_storage(array, out, check, name);

@@ -4,6 +4,7 @@
 #include <pybind11/numpy.h>
 
 #include "bindings/python/dlpack.h"
+#include "bindings/python/gil.h"
 
 namespace optimcore::bindings {
 
@@ -57,10 +58,18 @@ const ArrayKind& kind_of_type(PyTypeObject* type);
   return kind;
 }
 
-inline py::object call_with(py::handle function, py::handle argument) {
-  PyObject* result = PyObject_CallOneArg(function.ptr(), argument.ptr());
-  if (result == nullptr) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
+/// `function(arguments...)`, but quicker than pybind11's, and safe in a daemon thread: running
+/// Python code can lose the GIL for good.
+template <class... Arguments>
+py::object call_with(py::handle function, Arguments&&... arguments) {
+  return [&](const auto&... objects) {
+    const std::array<PyObject*, sizeof...(objects)> pointers = {objects.ptr()...};
+    PyObject* result = take_gil_or_sleep([&] {
+      return PyObject_Vectorcall(function.ptr(), pointers.data(), pointers.size(), nullptr);
+    });
+    if (result == nullptr) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(result);
+  }(py::detail::object_or_cast(std::forward<Arguments>(arguments))...);
 }
 
 /// DLPack drops torch's lazy negation.

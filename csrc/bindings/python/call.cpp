@@ -40,8 +40,8 @@ Call::Call(const char* operation, Paths paths, Workspace* workspace)
 /// Called without the GIL.
 void Call::multiply(const MatrixProduct& product) const {
   const WithGil gil;
-  libraries_[0]->library.attr("multiply")(Buffer{{}, product.out}, Buffer{{}, product.left},
-                                          Buffer{{}, product.right}, product.alpha, product.beta);
+  call_with(libraries_[0]->library.attr("multiply"), Buffer{{}, product.out},
+            Buffer{{}, product.left}, Buffer{{}, product.right}, product.alpha, product.beta);
 }
 
 /// Called without the GIL.
@@ -73,7 +73,8 @@ const ArrayKind& Call::resolve(py::handle& array, Use use, Name name) {
     note_write(array, kind);
   }
   if (kind.unwrap) {
-    const auto [inner, is_shard] = kind.unwrap(array).cast<std::pair<py::object, bool>>();
+    const auto [inner, is_shard] =
+        call_with(kind.unwrap, array).cast<std::pair<py::object, bool>>();
     if (is_shard) shard_ = name;
     array = held_.emplace_back(inner);
     return resolve(array, use, name);
@@ -119,8 +120,8 @@ void Call::reduce_with(py::handle function) {
     const WithGil gil;
     const Dims shape{static_cast<std::int64_t>(totals.tensors),
                      static_cast<std::int64_t>(totals.per_tensor)};
-    function(Buffer{nullptr, view(totals.values, DType::float64, shape, device_)},
-             totals.combine == Totals::Combine::max);
+    call_with(function, Buffer{nullptr, view(totals.values, DType::float64, shape, device_)},
+              totals.combine == Totals::Combine::max);
   };
 }
 
@@ -140,8 +141,8 @@ Result Call::empty(Tensor layout) {
   }
   static const py::handle kAllocator = interned("allocator");
   const py::object allocator =
-      leader.library.attr(kAllocator)(static_cast<int>(layout.dtype), device_.index());
-  Result result{allocator(to_tuple(layout.shape), strides_in_elements(layout)), {}};
+      call_with(leader.library.attr(kAllocator), static_cast<int>(layout.dtype), device_.index());
+  Result result{call_with(allocator, to_tuple(layout.shape), strides_in_elements(layout)), {}};
   read_array(result.array, kind_of(result.array), result.tensor, check_, {"a new array"});
   if (!device_.is_cuda()) {
     detail::ask_for_huge_pages(result.tensor.data, layout.size() * size_of(layout.dtype));
@@ -153,13 +154,13 @@ Result Call::pinned(const Tensor& layout) const {
   Buffer buffer{detail::allocate_pinned(detail::bytes_of(layout), device_), layout};
   buffer.tensor.data = buffer.memory.get();
   const py::module_ library = py::module_::import(libraries_[0]->is_torch ? "torch" : "numpy");
-  return {library.attr("from_dlpack")(buffer), buffer.tensor};
+  return {call_with(library.attr("from_dlpack"), buffer), buffer.tensor};
 }
 
 void* Call::stream_of(const ArrayKind& kind) const {
   void* stream = nullptr;
   if (kind.exchange == nullptr) {
-    return PyLong_AsVoidPtr(kind.library.attr("stream")(device_.index()).ptr());
+    return PyLong_AsVoidPtr(call_with(kind.library.attr("stream"), device_.index()).ptr());
   }
   if (kind.exchange->current_work_stream(kDLCUDA, device_.index(), &stream) != 0) {
     throw py::error_already_set();
@@ -170,7 +171,7 @@ void* Call::stream_of(const ArrayKind& kind) const {
 void Call::run(const std::function<void(const Context&)>& work) {
   static const py::handle kIsTracing = interned("is_tracing");
   for (const ArrayKind* kind : libraries_) {
-    if (kind->is_torch && kind->library.attr(kIsTracing)().ptr() == Py_True)
+    if (kind->is_torch && call_with(kind->library.attr(kIsTracing)).ptr() == Py_True)
       check_.fail({"this call"},
                   "cannot be traced by make_fx: make it outside the traced function");
   }
@@ -203,7 +204,7 @@ void Call::run(const std::function<void(const Context&)>& work) {
 
 py::object Call::deliver(const Result& result) const {
   const ArrayKind& leader = *libraries_[0];
-  return leader.first_class ? result.array : leader.library.attr("adopt")(result.array);
+  return leader.first_class ? result.array : call_with(leader.library.attr("adopt"), result.array);
 }
 
 }  // namespace optimcore::bindings

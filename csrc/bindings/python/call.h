@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "bindings/python/arrays.h"
-#include "bindings/python/gil.h"
 #include "bindings/python/tree.h"
 
 namespace optimcore::bindings {

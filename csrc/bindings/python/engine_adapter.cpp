@@ -23,7 +23,7 @@ void EngineAdapter::set_shard(ParameterRecord& record, py::handle param) {
   if (!kind.is_dtensor()) return engine.set_shard(record, std::nullopt);
   using Numbers = std::vector<std::int64_t>;
   const auto [shape, offset, id, rank, size, cut_axes] =
-      kind.library.attr("describe_shard")(param)
+      call_with(kind.library.attr("describe_shard"), param)
           .cast<std::tuple<Numbers, Numbers, std::int64_t, int, int, std::uint64_t>>();
   engine.set_shard(record, detail::Shard{Dims(shape), Dims(offset), {id, rank, size, cut_axes}});
 }

@@ -17,7 +17,7 @@ py::object helper(const char* module, const char* name) {
 
 /// How messages name the parameter at `position`: by its name if it has one.
 std::string path_of(const py::list& groups, std::size_t position) {
-  return helper("_groups", "path_of")(groups, position).cast<std::string>();
+  return call_with(helper("_groups", "path_of"), groups, position).cast<std::string>();
 }
 
 /// The tensors of a group that are smaller than this keep float32 moments.
@@ -128,11 +128,12 @@ class TorchOptimizer {
     }
 
     const py::object reduction = reduction_for(step);
-    call.reduce_with(shard_group.is_none()
-                         ? py::handle(reduction)
-                         : call.hold(helper("_ranks", "summing_over")(shard_group, reduction)));
+    call.reduce_with(shard_group.is_none() ? py::handle(reduction)
+                                           : call.hold(call_with(helper("_ranks", "summing_over"),
+                                                                 shard_group, reduction)));
     if (options.skip_if && !reduction.is_none())
-      options.skip_if = read_scalar(call, call.hold(reduction.attr("any")(skip_if)), {"found_inf"});
+      options.skip_if =
+          read_scalar(call, call.hold(call_with(reduction.attr("any"), skip_if)), {"found_inf"});
     if (!reduction.is_none()) adapter_.engine.set_exchange(exchange_for(step));
     return adapter_.step(call, options, step.norm_dtype, part);
   }
@@ -217,7 +218,7 @@ class TorchOptimizer {
   }
 
   static py::handle as_real(Call& call, py::handle tensor) {
-    return call.hold(helper("_shards", "as_real")(tensor));
+    return call.hold(call_with(helper("_shards", "as_real"), tensor));
   }
 
   /// False if its learning rate is on another GPU.
@@ -256,10 +257,10 @@ class TorchOptimizer {
 
   /// A DTensor's gradient, spread as it is.
   static py::object aligned(Known& known, py::handle param, py::handle spec, py::object grad) {
-    if (!kind_of(grad).is_dtensor()) return helper("_shards", "aligned_grad")(param);
+    if (!kind_of(grad).is_dtensor()) return call_with(helper("_shards", "aligned_grad"), param);
     py::object own = kind_of(grad).spec.of(grad);
     if (own.is(spec) || (own.is(known.grad_spec) && spec.is(known.spec))) return grad;
-    py::object result = helper("_shards", "aligned_grad")(param);
+    py::object result = call_with(helper("_shards", "aligned_grad"), param);
     known.grad_spec = result.is(grad) ? std::move(own) : py::object();
     return result;
   }
@@ -337,7 +338,7 @@ class TorchOptimizer {
           (slot.is_offloaded && !detail::is_pinned(cached.view())))
         return false;
       if (k == 0 && cached.data != count_before)
-        known.count_capsule = kind_of(tensor).library.attr("export")(tensor);
+        known.count_capsule = call_with(kind_of(tensor).library.attr("export"), tensor);
     }
     return true;
   }
@@ -349,7 +350,7 @@ class TorchOptimizer {
     if (!reduction_ || step.dtensors != reduced_) {
       py::dict rows;
       for (const Row& own : step.dtensors) rows[py::int_(own.row)] = py::handle(own.param);
-      reduction_ = helper("_shards", "reduction_of_rows")(rows);
+      reduction_ = call_with(helper("_shards", "reduction_of_rows"), rows);
       reduced_ = step.dtensors;
     }
     return reduction_;
@@ -365,8 +366,9 @@ class TorchOptimizer {
         const auto ours = whole.data != nullptr ? std::optional(Buffer{{}, whole}) : std::nullopt;
         listed.append(py::make_tuple(param, owner, axis, Buffer{{}, local}, ours));
       }
-      if (collective == detail::Collective::sum) return void(helper("_exchange", "add_up")(listed));
-      helper("_exchange", "exchange")(listed, collective == detail::Collective::gather);
+      if (collective == detail::Collective::sum)
+        return void(call_with(helper("_exchange", "add_up"), listed));
+      call_with(helper("_exchange", "exchange"), listed, collective == detail::Collective::gather);
     };
   }
 

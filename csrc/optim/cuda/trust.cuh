@@ -11,6 +11,8 @@
 namespace optimcore::detail::cuda {
 
 inline constexpr std::size_t kTileBytes = kTile * sizeof(float);
+/// In elements. More would push the weights, which are read again, out of the L2 cache.
+inline constexpr int kPrefetchedOfTile = 1024;
 // A signal only ever rises. One that is ready carries the ratio, which is not negative, as a float.
 inline constexpr std::uint32_t kAbandoned = 1;
 inline constexpr std::uint32_t kReady = 1U << 31;
@@ -24,6 +26,20 @@ OPTIMCORE_DEVICE_INLINE std::uint32_t await_ratio(std::uint32_t* signal) {
     if (clock64() > deadline) return atomicMax(signal, kAbandoned);
     __nanosleep(100);
   }
+}
+
+/// Memory would be idle while an entry's blocks wait, so each prefetches the start of the tile that
+/// will take its place. A warp takes one operand, and the first is left to do the waiting.
+template <int N>
+OPTIMCORE_DEVICE_INLINE void prefetch_successor(const Pass<N>& pass, std::int64_t capacity) {
+  const auto next = static_cast<std::uint32_t>(blockIdx.x + capacity / kTile);
+  const int operand = static_cast<int>(threadIdx.x / 32) - 1;
+  if (next >= pass.chunk_count || operand < 0 || operand >= N) return;
+  const Chunk chunk = chunk_in(pass, entry_of(pass, next), next);
+  const TensorEntry<N>& entry = pass.entries[chunk.entry];
+  if (!entry.dense || entry.data[operand] == nullptr) return;
+  prefetch_by_warp(entry, operand, chunk.begin, at_most(chunk.count, kPrefetchedOfTile),
+                   size_of(entry.dtype[operand]));
 }
 
 template <class Rule>
@@ -47,6 +63,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
       reduce_chunk(step.advance, step.pass, step.sums, entry, blockIdx.x, squares, tile);
 
   const bool fits = fits_on_chip(step.pass.entries[entry], scratch.capacity);
+  if (fits) prefetch_successor(step.pass, scratch.capacity);
   std::uint32_t signal = 0;
   if (threadIdx.x == 0 && last) {
     step.trust_ratio.ratios[entry] = ratio = TrustRatio<Rule>::ratio(options, lr, squares.data());
