@@ -13,10 +13,13 @@ from accelerate.optimizer import AcceleratedOptimizer
 from . import _core
 from . import torch as _optimizers
 from ._types import Array
+from ._versions import require_recent
 from .torch._adafactor import TransformersAdafactor as Adafactor
 from .torch._backward import InBackward
 from .torch._measuring import Clip
 from .torch._optimizer import Optimizer
+
+require_recent(__name__, "transformers")
 
 __all__ = ["Adafactor", "attach"]
 

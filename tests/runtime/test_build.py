@@ -1,10 +1,14 @@
-"""The build chooses its GPU architectures from what nvcc and nvidia-smi say."""
+"""What the build chooses, and what the package asks of its environment."""
 
+import importlib
 import os
 import subprocess
+import sys
+import tomllib
 
 import pytest
 
+from optimcore._versions import OLDEST
 from processes import ROOT
 
 NVCC = """if [ "$1" = --version ]; then echo release 13.0, V13; else printf 'sm_75\\nsm_90\\n'; fi"""
@@ -40,3 +44,21 @@ def test_default_architectures(tmp_path, gpus, chosen, warning):
     assert f"chosen: {chosen}." in result.stdout
     assert warning in " ".join(result.stderr.split())
     assert bool(warning) == bool(result.stderr)
+
+
+@pytest.mark.parametrize(
+    ("extra", "name", "too_old"),
+    [
+        ("torch", "torch", "2.4.1+cu121"),
+        ("jax", "jax", "0.6.2"),
+        ("jax", "optax", "0.2.5"),
+        ("transformers", "transformers", "4.9.0"),
+    ],
+)
+def test_a_framework_older_than_its_extra_says_is_refused(extra, name, too_old, monkeypatch):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert f"{name}>={OLDEST[name]}" in project["optional-dependencies"][extra]
+    module = importlib.import_module(f"optimcore.{extra}")
+    monkeypatch.setattr(sys.modules[name], "__version__", too_old)
+    with pytest.raises(ImportError, match=f"optimcore.{extra} needs {name} {OLDEST[name]} or"):
+        importlib.reload(module)

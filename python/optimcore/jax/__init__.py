@@ -1,5 +1,9 @@
 """The optimizers, clipping and group norm inside `jax.jit`, under optax's names."""
 
+from .._versions import require_recent as _require_recent
+
+_require_recent(__name__, "jax", "optax")
+
 from ._adafactor import adafactor
 from ._adam import adam, adamw, lamb, lion, nadam, nadamw, radam
 from ._batches import per_example_global_norm_clip, per_example_layer_norm_clip

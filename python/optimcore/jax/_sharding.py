@@ -39,6 +39,14 @@ def combine_rows(values: Array, spreads: Sequence[Spread], combine: Callable[...
     return values
 
 
+# JAX has renamed both of these since 0.7.
+_mark_varying = partial(jax.lax.pcast, to="varying") if hasattr(jax.lax, "pcast") else jax.lax.pvary
+
+
+def _varying_axes(kind: Any) -> frozenset[str]:
+    return frozenset(kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma)
+
+
 def varying(x: Array, *others: Array) -> Array:
     """Inside `shard_map`, marks `x` as differing between devices wherever one of `others` does.
 
@@ -46,8 +54,8 @@ def varying(x: Array, *others: Array) -> Array:
     """
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return x
-    own, *theirs = (jax.typeof(array).manual_axis_type.varying for array in (x, *others))
-    return jax.lax.pcast(x, tuple(sorted(frozenset().union(*theirs) - own)), to="varying")
+    own, *theirs = (_varying_axes(jax.typeof(array)) for array in (x, *others))
+    return _mark_varying(x, tuple(sorted(frozenset().union(*theirs) - own)))
 
 
 @dataclass(frozen=True)

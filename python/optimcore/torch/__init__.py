@@ -1,5 +1,9 @@
 """Drop-in replacements for torch's optimizers, gradient clipping and group norm."""
 
+from .._versions import require_recent as _require_recent
+
+_require_recent(__name__, "torch")
+
 from . import _optimizers
 from ._adafactor import Adafactor
 from ._clipping import adaptive_clip_grad_, clip_grad_norm_, clip_grad_value_

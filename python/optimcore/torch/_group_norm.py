@@ -14,6 +14,8 @@ from ._shards import is_dtensor
 
 _TORCH: Any = library_of(Torch)
 _PLAIN = (torch.Tensor, torch.nn.Parameter, type(None))
+# Before torch 2.7, only export sets that flag.
+_is_exporting = getattr(torch.compiler, "is_exporting", lambda: torch.compiler._is_compiling_flag)
 #: On a GPU, training on fewer elements is bound by the host, and torch's own layer costs that less.
 _LEAST_TO_TRAIN = 2**22
 
@@ -197,7 +199,7 @@ def group_norm(
     if torch.compiler.is_compiling():
         if torch._C._are_functorch_transforms_active():
             return _composed(input, num_groups, weight, bias, eps, activation)
-        if torch.compiler.is_exporting():
+        if _is_exporting():
             return _stock(input, num_groups, weight, bias, eps, activation)
         return _forward_op(input, num_groups, *_widened(input, weight, bias), eps, activation)[0]
     is_plain = type(input) in _PLAIN and type(weight) in _PLAIN and type(bias) in _PLAIN
