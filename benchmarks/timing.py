@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+import optimcore as oc
+
 from .operation import Contender
 
 ROUND_SECONDS = 0.02
@@ -43,16 +45,23 @@ def median_seconds(contenders: dict[str, Contender], device: str, rounds: int) -
     return {name: statistics.median(values) for name, values in times.items()}
 
 
-def memory_floor(device: str, bytes_moved: float) -> tuple[dict[str, Contender], int]:
-    """Passes that do nothing but move memory, and the bytes that each moves. The fastest counts.
+def memory_floors(device: str, bytes_moved: float) -> dict[str, tuple[Contender, int]]:
+    """Passes that do nothing but move memory, with the bytes that each moves. The fastest counts.
 
     On a GPU that is a copy far larger than its cache. A CPU copies slowly, as it reads the target
-    too, and its caches can hold a small model. So there one pass only reads and one adds in place,
-    over the least memory that an operation which moves `bytes_moved` can have touched.
+    too, and its caches can hold a small model. So there the passes only read, or work in place, on
+    the least memory that an operation which moves `bytes_moved` can have touched. A few cores need
+    several prefetched streams to reach their limit, so our step with the least arithmetic is one.
     """
-    size = 2**28 if device == "cuda" else min(2**27, int(bytes_moved) // 16)
-    a, b = (torch.ones(size, device=device) for _ in range(2))
+    size = 2**28 if device == "cuda" else min(2**27, int(bytes_moved) // 32 * 2)
+    a, b = (torch.rand(size, device=device) for _ in range(2))
     if device == "cuda":
-        return {"copy": Contender(lambda: [b.copy_(a)])}, 2 * a.uniform_().nbytes
-    read = Contender(lambda: [x.sum() for x in (a, b, a)])
-    return {"read": read, "add": Contender(lambda: [a.add_(b)])}, 3 * a.nbytes
+        return {"copy": (Contender(lambda: [b.copy_(a)]), 2 * a.nbytes)}
+    weight, grad = a.chunk(2)
+    sgd = oc.SGD(weight, lr=0, momentum=0.5, ema_decay=0.5)
+    return {
+        "stream": (Contender(lambda: [sgd.step(grad).skipped]), 7 * weight.nbytes),
+        "read": (Contender(lambda: [a.sum(), b.sum()]), 2 * a.nbytes),
+        "add": (Contender(lambda: [a.add_(b)]), 3 * a.nbytes),
+        "negate": (Contender(lambda: [a.neg_(), b.neg_()]), 4 * a.nbytes),
+    }

@@ -7,7 +7,7 @@ import torch
 
 from . import adaptive, gradients, muon, steps
 from .operation import OURS, Contender, Data, Row, Tensor, is_installed, probes
-from .timing import median_seconds, memory_floor, wait
+from .timing import median_seconds, memory_floors, wait
 from .workloads import MODELS
 
 OPERATIONS = steps.OPERATIONS | muon.OPERATIONS | adaptive.OPERATIONS | gradients.OPERATIONS
@@ -39,7 +39,7 @@ def measure(
     for model in models or fitting[: None if device == "cuda" else 4]:
         data = Data(operation.shapes_of(model), device, operation.dtype)
         expected = operation.expected(data)
-        floors, copied = memory_floor(device, data.size * operation.bytes_moved)
+        floors = memory_floors(device, data.size * operation.bytes_moved)
         seconds: dict[str, float] = {}
         errors: dict[str, float] = {}
         # A GPU has no room for all copies of a large model, but there the host's drift is hidden.
@@ -47,10 +47,13 @@ def measure(
         for heat in [[c] for c in chosen] if apart else [chosen]:
             running = {c: operation.contenders[c](data) for c in heat}
             errors |= {c: first_call_error(running[c], expected, device) for c in heat}
-            seconds |= median_seconds(running | (floors if OURS in heat else {}), device, rounds)
+            passes = {floor: made for floor, (made, _) in floors.items() if OURS in heat}
+            seconds |= median_seconds(running | passes, device, rounds)
             del running
             gc.collect(1)
             torch.cuda.empty_cache()
-        seconds["copy"] = min(map(seconds.__getitem__, floors))
+        rates = {moved / seconds[floor]: (floor, moved) for floor, (_, moved) in floors.items()}
+        fastest, copied = rates[max(rates)]
+        seconds["copy"] = seconds[fastest]
         copies = data.size * operation.bytes_moved / copied
         yield from Row.of(name, model, seconds, errors, operation.tolerance, copied, copies)

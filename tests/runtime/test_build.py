@@ -11,7 +11,9 @@ import pytest
 from optimcore._versions import OLDEST
 from processes import ROOT
 
-NVCC = """if [ "$1" = --version ]; then echo release 13.0, V13; else printf 'sm_75\\nsm_90\\n'; fi"""
+NVCC = (
+    """if [ "$1" = --version ]; then echo release 13.0, V13; else printf 'sm_75\\nsm_90\\n'; fi"""
+)
 
 
 @pytest.mark.parametrize(

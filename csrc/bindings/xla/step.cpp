@@ -1,4 +1,5 @@
 // An optimizer's step as a call from XLA. optimcore/jax/_call.py writes what this reads.
+#include <algorithm>
 #include <utility>
 
 #include "bindings/xla/frame.h"
@@ -53,6 +54,24 @@ Tensor arranged(const Tensor& tensor, std::span<const std::int64_t> axes) {
   return seen;
 }
 
+/// XLA maps new memory for the updates at every step, and faulting it in page by page takes longer
+/// than the step. They lie in one block, so neighbours are taken together.
+void ask_for_huge_pages(std::span<const Tensor> updates) {
+  constexpr std::ptrdiff_t kLargestGap = 8 << 20;
+  std::vector<std::pair<char*, char*>> ranges;
+  for (const Tensor& update : updates) {
+    char* begin = static_cast<char*>(update.data);
+    ranges.emplace_back(begin, begin + detail::bytes_of(update));
+  }
+  std::ranges::sort(ranges);
+  for (std::size_t first = 0, last = 0; last < ranges.size(); ++last) {
+    if (last + 1 < ranges.size() && ranges[last + 1].first - ranges[last].second <= kLargestGap)
+      continue;
+    detail::ask_for_huge_pages(ranges[first].first, ranges[last].second - ranges[first].first);
+    first = last + 1;
+  }
+}
+
 /// in: the traced numbers (lr, the global norm, its limit, and then any options), the noise words,
 /// each parameter's gradient and, with updates, its weight, and then what `out` aliases.
 /// out: any updates, and then in place: the counts, two sums for each weight if in parts, and for
@@ -88,7 +107,10 @@ class StepCall {
     const auto count = static_cast<std::size_t>(integers_.next());
     const std::span<const Tensor> updates = std::span(f_.out).first(writes_updates ? count : 0);
     Reader<Tensor> written(std::span(f_.out).subspan(updates.size()));
-    copy_unless_aliased(written.rest());
+    if (f_.context.workspace == nullptr) {  // Otherwise it is a dry run.
+      copy_unless_aliased(written.rest());
+      if (!numbers_.device.is_cuda()) ask_for_huge_pages(updates);
+    }
     auto* counts = static_cast<std::int64_t*>(written.next().data);
     const Tensor& sums = written.next();
     for (std::size_t i = 0; i < count; ++i)
@@ -127,7 +149,6 @@ class StepCall {
 
   /// XLA may give a result other memory than its alias, when it fuses the call with slices.
   void copy_unless_aliased(std::span<const Tensor> written) const {
-    if (f_.context.workspace != nullptr) return;  // It is a dry run.
     const detail::Backend backend(numbers_.device, f_.context);
     const std::span<const Tensor> given = std::span(f_.in).last(written.size());
     for (std::size_t k = 0; k < written.size(); ++k) {

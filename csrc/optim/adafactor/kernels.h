@@ -68,7 +68,7 @@ struct MoveStatistics : UnitLoop {
   OPTIMCORE_DEVICE_INLINE void operator()(std::uint32_t entry, std::int64_t unit) const {
     const Stack& s = pass.stacks[entry];
     if (unit >= count(s)) return;
-    with_coefficients(entry, [&](const auto& c) {
+    with_coefficients(entry, [&](const auto& c) __attribute__((always_inline)) {
       using T = decltype(c.average_share);
       const bool is_row = unit < s.row_units();
       const double length = is_row ? s.whole_columns : s.whole_rows;
@@ -125,7 +125,7 @@ struct FindStackRowFactors : UnitLoop {
   OPTIMCORE_DEVICE_INLINE void operator()(std::uint32_t entry, std::int64_t row) const {
     const Stack& s = pass.stacks[entry];
     if (row >= count(s)) return;
-    with_coefficients(entry, [&](const auto& c) {
+    with_coefficients(entry, [&](const auto& c) __attribute__((always_inline)) {
       using T = decltype(c.average_share);
       T& factor = reinterpret_cast<T*>(row_factors + s.first_row_factor)[row];
       factor = 1;
@@ -164,6 +164,7 @@ struct Factors {
   {
     const Stack& s = *stack;
     if (s.index_strides_at != 0) index = offset_in(stride_table + s.index_strides_at, index);
+    if (s.rows * s.columns == 1) return {row_factors[index], column_variances + index, 1};
     const auto [row, column] = divide(index, s.columns, s.by_columns);
     const std::int64_t matrix = divide(row, s.rows, s.by_rows).row;
     return {row_factors[row], column_variances + matrix * s.columns + column,

@@ -44,7 +44,9 @@ _mark_varying = partial(jax.lax.pcast, to="varying") if hasattr(jax.lax, "pcast"
 
 
 def _varying_axes(kind: Any) -> frozenset[str]:
-    return frozenset(kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma)
+    return frozenset(
+        kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma
+    )
 
 
 def varying(x: Array, *others: Array) -> Array:
