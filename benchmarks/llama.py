@@ -6,9 +6,11 @@ model recomputes its activations, and the optimizers that are meant for a 24 GB 
 
 import argparse
 import gc
+import json
 import sys
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -72,7 +74,17 @@ CAP = 23 * 2**30
 FOR_24_GB = (f"{OURS}-state-in-backward", f"{OURS}-all", f"{OURS}-adafactor-in-backward")
 
 
-def measure(name: str, size: str) -> str:
+class Result(NamedTuple):
+    batch: tuple[int, int]
+    ms: float
+    peak_gib: float
+    peak_bytes_per_weight: float
+
+    def __str__(self) -> str:
+        return "{1:7.1f} ms, peak {2:4.1f} GiB, {3:5.2f} B".format(*self)
+
+
+def measure(name: str, size: str) -> list[Result]:
     capped = size == "8b" and name in FOR_24_GB
     torch.cuda.set_per_process_memory_fraction(
         CAP / torch.cuda.mem_get_info()[1] if capped else 1.0
@@ -98,30 +110,37 @@ def measure(name: str, size: str) -> str:
         model.zero_grad()
         return [loss.detach()]
 
-    cells = []
+    results = []
     for shape in batches:
         call = partial(step, torch.randint(config.vocab_size, shape, device="cuda"))
         torch.cuda.reset_peak_memory_stats()
         first, second = (float(call()[0]) for _ in range(2))
         if opt and shape == batches[0] and not second < first:
             sys.exit(f"{name}: a step took the loss from {first} to {second}")
-        seconds = median_seconds({name: Contender(call)}, "cuda", 3 if size == "1b" else 1)[name]
+        rounds = 7 if shape == (1, 512) else 1  # The host is the limit there, and it drifts.
+        seconds = median_seconds({name: Contender(call)}, "cuda", rounds)[name]
         peak = torch.cuda.max_memory_allocated()
-        each = peak / sum(param.numel() for param in params)
-        cells.append(f"{seconds * 1e3:7.1f} ms, peak {peak / 2**30:4.1f} GiB, {each:5.2f} B")
-    return " | ".join(cells) + ", under the cap" * capped
+        weights = sum(param.numel() for param in params)
+        results.append(Result(shape, seconds * 1e3, peak / 2**30, peak / weights))
+    return results
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.llama", description=__doc__)
     parser.add_argument("--peers", nargs="*", choices=OPTIMIZERS, help="default: all installed")
     parser.add_argument("--size", nargs="*", choices=SETTINGS, default=["1b"])
+    parser.add_argument("--json", type=Path, help="also write the results here")
     args = parser.parse_args()
+    saved: dict[str, Any] = {"gpu": torch.cuda.get_device_name()}
     for size in args.size:
         print(f"{size}: batches of {SETTINGS[size].batches} tokens. torch-none takes no step.")
         for name in filter(is_installed, OPTIMIZERS):
             if args.peers is None or name in (*args.peers, OURS):
-                print(f"{name:32} {measure(name, size)}", flush=True)
+                results = measure(name, size)
+                print(f"{name:32}", " | ".join(map(str, results)), flush=True)
+                saved.setdefault(size, {})[name] = [result._asdict() for result in results]
+                if args.json:
+                    args.json.write_text(json.dumps(saved, indent=1))
                 gc.collect()
                 torch.cuda.empty_cache()
 

@@ -4,7 +4,7 @@ import re
 from importlib import import_module
 
 #: pyproject.toml has the same, and `make check-packages` tests these very releases.
-OLDEST = {"torch": "2.5", "jax": "0.7.2", "optax": "0.2.6", "transformers": "4.46"}
+OLDEST = {"torch": "2.5", "jax": "0.7.2", "optax": "0.2.6", "transformers": "4.47"}
 
 
 def _numbers(version: str) -> list[int]:

@@ -109,7 +109,9 @@ def _undo_earlier_call(trainer: Any) -> None:
 
 
 def _check_can_free_gradients(trainer: Any) -> None:
-    if not _can_take_over_clipping(trainer):
+    if not hasattr(transformers.Trainer, "_clip_grad_norm"):
+        problem = "the Trainer must read them to clip before transformers 5.3. Upgrade it"
+    elif not _can_take_over_clipping(trainer):
         problem = "this trainer reads the gradients itself, as under DeepSpeed and FSDP1"
     elif trainer.accelerator.scaler is not None:
         problem = "fp16's GradScaler must see them. Use bf16"

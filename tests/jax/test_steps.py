@@ -200,3 +200,21 @@ def test_skipping_and_bfloat16():
         1,
         F32,
     )
+
+
+@optimizers
+@pytest.mark.parametrize("stored", [{}, {"weight_update": "master", "ema_decay": 0.5}], ids=len)
+def test_optax_finds_the_trees_in_the_state(name, options, stored):
+    tx = getattr(oj, name)(**options, **stored)
+    state = tx.init(draw(0, dtype=jnp.bfloat16))
+    marked = optax.tree_utils.tree_map_params(tx, lambda _: "found", state)
+    assert jax.tree.leaves(marked.moments) == ["found"] * len(jax.tree.leaves(state.moments))
+
+
+@pytest.mark.parametrize("index", [1, 4, 19])
+def test_a_frozen_subtree_under_a_mask(index):
+    name, options = OPTIMIZERS[index]
+    tx, params = getattr(oj, name)(**options), draw(0)
+    moved = tx.step(params, tx.init(params), draw(1))[0]
+    found = tx.step(params, tx.init(params), draw(1) | {"conv": None})[0]
+    assert_near(found, moved | {"conv": params["conv"]}, 0)

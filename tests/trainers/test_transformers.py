@@ -1,14 +1,11 @@
 """`attach` on Hugging Face's Trainer and TRL's, beside the stock optimizer and clipping."""
 
 import accelerate
-import datasets
-import peft
 import prodigyopt
 import pytest
 import tokenizers
 import torch
 import transformers
-import trl
 from torch.testing import assert_close
 
 import optimcore.torch as ot
@@ -45,14 +42,18 @@ def make(folder, device="cpu", lora=False, kind=transformers.Trainer, **changes)
         "disable_tqdm": True,
         "optim": "adamw_torch",
     } | changes
-    data = datasets.Dataset.from_dict({"input_ids": ROWS, "labels": ROWS})
+    data = [{"input_ids": row, "labels": row} for row in ROWS]
     if not lora:
         return kind(model, transformers.TrainingArguments(folder, **arguments), train_dataset=data)
+    import datasets
+    import peft
+    import trl
+
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(32)}, "0"))
     return trl.SFTTrainer(
         model,
         trl.SFTConfig(str(folder), **arguments),
-        train_dataset=data,
+        train_dataset=datasets.Dataset.from_list(data),
         processing_class=transformers.PreTrainedTokenizerFast(
             tokenizer_object=words, eos_token="0"
         ),
@@ -71,7 +72,8 @@ def outcome(trainer, resume=None):
 )
 def test_a_run_and_its_resumes_follow_the_stock_trainer(tmp_path, device, monkeypatch, options):
     expected = outcome(make(tmp_path / "stock", device, **options))
-    monkeypatch.delattr(accelerate.Accelerator, "clip_grad_norm_")
+    if hasattr(transformers.Trainer, "_clip_grad_norm"):  # Before that the trainer has to clip.
+        monkeypatch.delattr(accelerate.Accelerator, "clip_grad_norm_")
     for folder, resume in (("ours", None), ("a", tmp_path / "ours"), ("b", tmp_path / "stock")):
         trainer = make(tmp_path / folder, device, **options)
         assert attach(trainer) is trainer

@@ -89,11 +89,16 @@ def per_leaf(
 
     A model can be both a tree and callable. As in optax, its leaves then decide.
     """
+    if structure.num_leaves == 0:  # optax's tools find the state's trees with such a placeholder.
+        return []
     if callable(given) and all(map(callable, jax.tree.leaves(given))):
         given = given(params)
     entries, prefix = jax.tree.flatten(given, is_leaf)
+    # `structure` has a single leaf for a part of `params` that is frozen.
+    whole = jax.tree.structure(params, is_none)
     try:
-        parts = prefix.flatten_up_to(structure.unflatten([0] * structure.num_leaves))
+        parts = prefix.flatten_up_to(whole.unflatten([0] * whole.num_leaves))
     except ValueError as error:
         raise ValueError(f"{where} must be a prefix of the tree of params") from error
-    return [x for x, part in zip(entries, parts, strict=True) for _ in jax.tree.leaves(part)]
+    each = [x for x, part in zip(entries, parts, strict=True) for _ in jax.tree.leaves(part)]
+    return list(structure.flatten_up_to(whole.unflatten(each)))

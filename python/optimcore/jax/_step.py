@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from itertools import product
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -110,10 +111,10 @@ class Optimizer:
         for _, leaf in self._leaves(params, flat):
             for name, value in first_slots(leaf, flat.leaves[leaf.position], source).items():
                 trees[name][leaf.position] = value
-        # A tree without arrays, as under `optax.masked`, still has the rule's moments.
-        slots = self._values[0].group.slots((2, 2), "float32")
-        names = [*(slot.name for slot in slots if slot.role == "moment"), *trees]
-        return {name: flat.structure.unflatten(trees[name]) for name in names}
+        # The keys must not depend on the leaves: optax's tools compare with those of an empty tree.
+        kinds = product(self._values, [(2,), (2, 2)], ["bfloat16", "float16"])
+        names = [slot.name for values, *weight in kinds for slot in values.group.slots(*weight)]
+        return {name: flat.structure.unflatten(trees[name]) for name in [*names, *trees]}
 
     def init(self, params: Tree) -> State:
         flat = _ffi.flatten_with_none(self._where, "params", params)

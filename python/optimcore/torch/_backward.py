@@ -289,7 +289,10 @@ class GradientHooks:
                 return self.refresh()
             progress = self.step.progress(optimizer)
             self._close(optimizer, is_complete=False)
-            message = f"{optimizer._rule}.zero_grad came before step(). {progress}"
+            message = (
+                f"{optimizer._rule}.zero_grad came before step(). {progress}. A backward pass that "
+                "is meant for another optimizer belongs inside this one's accumulating()"
+            )
             return warnings.warn(message, stacklevel=3)
 
 
