@@ -18,8 +18,8 @@ from .operation import Contender, Data, probes
 from .timing import median_seconds
 from .workloads import llama_1b
 
-ROUNDED = {"weight_update": "stochastic"}
-RUNS = {
+ROUNDED: dict[str, Any] = {"weight_update": "stochastic"}
+RUNS: dict[str, Any] = {
     "AdamW, float32 and master": ot.AdamW,
     "AdamW, bfloat16": partial(ot.AdamW, state_dtype="bfloat16", **ROUNDED),
     "AdamW, int8": partial(ot.AdamW, state_dtype="int8", **ROUNDED),

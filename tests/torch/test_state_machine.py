@@ -53,6 +53,9 @@ class TwoRuns(RuleBasedStateMachine):
             used = [p for k, p in enumerate(params) if idle is None or k != idle % 7]
             if used:
                 sum((p * values(seed, p.shape).to(p)).sum() for p in used).backward()
+        for param in params_of(peer) if isinstance(peer, torch.optim.Adagrad) else ():
+            # Older releases of torch make its state only in the constructor.
+            peer.state.setdefault(param, {"step": torch.zeros(()), "sum": torch.zeros_like(param)})
         grads = [p.grad for p in params_of(peer) if p.grad is not None]
         norm = sum(grad.square().sum() for grad in grads) ** 0.5
         for grad in grads if self.limit and norm > self.limit else ():

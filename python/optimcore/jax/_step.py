@@ -113,7 +113,9 @@ class Optimizer:
                 trees[name][leaf.position] = value
         # The keys must not depend on the leaves: optax's tools compare with those of an empty tree.
         kinds = product(self._values, [(2,), (2, 2)], ["bfloat16", "float16"])
-        names = [slot.name for values, *weight in kinds for slot in values.group.slots(*weight)]
+        names = [
+            slot.name for each, shape, dtype in kinds for slot in each.group.slots(shape, dtype)
+        ]
         return {name: flat.structure.unflatten(trees[name]) for name in [*names, *trees]}
 
     def init(self, params: Tree) -> State:

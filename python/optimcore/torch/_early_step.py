@@ -19,9 +19,11 @@ from ._pinned import SideStreams
 if TYPE_CHECKING:
     from ._optimizer import Optimizer
 
-#: Each call of the engine costs the host about 0.1 ms, so gradients wait until they make up this
-#: share of all elements, or these many.
-_BUCKET_SHARE, _LARGEST_BUCKET = 1 / 64, 2**24
+#: Each bucket costs the host about 0.2 ms, so gradients wait until they make up this share of all
+#: elements, or these many.
+_BUCKET_SHARE, _LARGEST_BUCKET = 1 / 16, 2**26
+#: With offloading the link is the limit. It should start early, and gradients wait for it as well.
+_SMALLER_IF_OFFLOADED = 4
 
 
 def check_clip(optimizer: "Optimizer", clip: Clip) -> None:
@@ -62,6 +64,8 @@ class EarlyStep:
         )
         self._side, self._tensors = side, tensors
         self._bucket_size = min(_BUCKET_SHARE * elements, _LARGEST_BUCKET)
+        if any(group.get("offload") for group in self._groups):
+            self._bucket_size /= _SMALLER_IF_OFFLOADED
         self._bucket: list[Member] = []
         self._waiting = 0  # The elements in the bucket.
         # Where the last gradient was made: its device, and its stream's handle and object.
@@ -127,7 +131,7 @@ class EarlyStep:
 
     @contextlib.contextmanager
     def _with_groups_as_read(self, optimizer: "Optimizer") -> Iterator[None]:
-        own = vars(optimizer)
+        own: Any = vars(optimizer)
         live, own["param_groups"] = own["param_groups"], self._groups
         try:
             yield
