@@ -13,13 +13,11 @@ BARS = {
     "torch-fused": "torch AdamW, fused",
     "bitsandbytes": "bitsandbytes AdamW8bit",
     "optimcore": "optimcore AdamW8bit",
-    "optimcore-in-backward": "… stepping in backward",
-    "optimcore-state-in-backward": "… and state on the host",
+    "optimcore-state-in-backward": "… in backward, state on the host",
     "torch-muon": "torch Muon",
     "optimcore-muon": "optimcore Muon",
     "transformers-adafactor": "transformers Adafactor",
     "optimcore-adafactor": "optimcore Adafactor",
-    "optimcore-adafactor-in-backward": "… stepping in backward",
 }
 #: Each panel's batch, field and title.
 PANELS = [

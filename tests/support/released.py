@@ -46,6 +46,14 @@ LATER_RUNS = {
     "AdEMAMix": ("AdEMAMix", {"t_alpha": 4}),
 }
 JAX_RUNS = {"adamw": {}, "sgd": {"momentum": 0.9}, "lamb": {}, "lars": {}, "lion": {}}
+LATER_JAX_RUNS = {
+    "nadam": {"weight_update": "master", "mu_dtype": "bfloat16"},
+    "radam": {"state_dtype": "int8", **STOCHASTIC},
+    "rmsprop": {"centered": True, "momentum": 0.5},
+    "adagrad": {},
+    "adafactor": {"min_dim_size_to_factor": 2, "momentum": 0.5},
+    "muon": {"ns_steps": 0},
+}
 
 
 def values(seed):
@@ -78,7 +86,7 @@ def group_norm_model():
 def start_jax(name):
     import optimcore.jax
 
-    tx = getattr(optimcore.jax, name)(0.01, max_grad_norm=1.0, **JAX_RUNS[name])
+    tx = getattr(optimcore.jax, name)(0.01, max_grad_norm=1.0, **(JAX_RUNS | LATER_JAX_RUNS)[name])
     params = {"w": values(9).astype(np.float32), "h": values(8).astype(np.float16)}
     return tx, params, tx.init(params)
 
@@ -109,12 +117,16 @@ def write(version):
     write_runs(f"format{version}_runs", RUNS | LATER_RUNS)
     model, x = group_norm_model()
     _save("torch", f"format{version}_group_norm", (model, model(x).detach()))
+    write_jax_runs(f"format{version}_runs", JAX_RUNS | LATER_JAX_RUNS)
+
+
+def write_jax_runs(file, names):
     saved = {}
-    for name in JAX_RUNS:
+    for name in names:
         tx, *checkpoint = start_jax(name)
         checkpoint = train_jax(tx, *checkpoint, BEFORE)
         saved[name] = checkpoint, train_jax(tx, *checkpoint, AFTER)[0]
-    _save("jax", f"format{version}_runs", saved)
+    _save("jax", file, saved)
 
 
 def _path(folder, name):
