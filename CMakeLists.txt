@@ -25,6 +25,7 @@ endif()
 
 if(OPTIMCORE_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_definitions(OPTIMCORE_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
