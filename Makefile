@@ -7,7 +7,7 @@ VENV := .venv
 BUILD := build/dev
 TESTS := OFF
 export PATH := $(abspath $(VENV))/bin:$(PATH)
-PIP := $(VENV)/bin/python -m pip install --quiet
+PIP := $(VENV)/bin/python -m pip install --quiet --no-compile
 CXX_FILES = $(shell find csrc tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 CMAKE := $(VENV)/bin/cmake
 CONFIGURE := $(CMAKE) -G Ninja --log-level=WARNING
@@ -54,7 +54,7 @@ check-example: install
 # The C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer.
 check-sanitizers: $(VENV)/has-build
 	$(CONFIGURE) -S . -B build/sanitized -DOPTIMCORE_CUDA=OFF -DOPTIMCORE_TESTS=ON \
-		-DOPTIMCORE_SANITIZE=ON -DCMAKE_BUILD_TYPE=None
+		-DOPTIMCORE_SANITIZE=ON -DCMAKE_BUILD_TYPE=None -DCMAKE_UNITY_BUILD=ON
 	$(CMAKE) --build build/sanitized
 	build/sanitized/tests/optimcore_tests cpu
 

@@ -7,6 +7,7 @@ toolkit than a build does.
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -27,8 +28,11 @@ def main() -> None:
     build = Path(sys.argv[1]).resolve()
     targets: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for entry in json.loads((build / "compile_commands.json").read_text()):
-        if entry["file"].endswith(".cpp") and not entry["file"].endswith("/manual.cpp"):
-            targets[flags_of(entry["command"])].append(entry["file"])
+        file = Path(entry["file"])
+        if file.suffix == ".cxx":  # A unity build's list of sources.
+            targets[flags_of(entry["command"])] += re.findall(r'#include "(.*)"', file.read_text())
+        elif file.suffix == ".cpp":
+            targets[flags_of(entry["command"])].append(str(file))
 
     # clang has no omp.h of its own, and cannot parse the attributes in GCC's as they stand.
     compiler = os.environ.get("CXX", "c++")
@@ -37,7 +41,8 @@ def main() -> None:
 
     def check(number: int, flags: tuple[str, ...]) -> int:
         joined = build / f"tidy{number}.cpp"
-        joined.write_text("".join(f'#include "{file}"  // NOLINT\n' for file in targets[flags]))
+        files = [file for file in targets[flags] if not file.endswith("/manual.cpp")]
+        joined.write_text("".join(f'#include "{file}"  // NOLINT\n' for file in files))
         options = ["--quiet", f"--config-file={ROOT / '.clang-tidy'}"]
         return subprocess.call(["clang-tidy", *options, joined, "--", *flags, *openmp])
 

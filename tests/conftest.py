@@ -9,6 +9,8 @@ from libraries import CUPY, NUMPY, TORCH, TORCH_CUDA, needs_gpu
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "1")
+if not oc.cuda_available():  # Compiling is most of the time of JAX's tests.
+    os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 hypothesis.settings.register_profile(
     "seeded",
