@@ -5,6 +5,7 @@ import copy
 import diffusers
 import pytest
 import torch
+from diffusers.models.resnet import ResnetBlock2D
 from torch.testing import assert_close
 
 import optimcore.torch as ot
@@ -82,7 +83,7 @@ def test_training_with_a_resume_and_the_way_back(device, name, monkeypatch):
 
 def test_the_way_back_reaches_norms_that_were_wrapped_since():
     block, x = (
-        diffusers.models.resnet.ResnetBlock2D(in_channels=4, groups=2),
+        ResnetBlock2D(in_channels=4, groups=2),
         torch.randn(1, 4, 3, 3),
     )
     expected = block(x, torch.ones(1, 512))

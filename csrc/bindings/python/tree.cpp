@@ -109,7 +109,7 @@ void Tree::match(std::size_t node, py::object other, const std::string& label, P
   const auto must = [&](const std::string& what) {
     return label + node_path(node) + " must " + what;
   };
-  if (!own.type) return out.push_back({own.leaf_end - 1, std::move(other)});
+  if (!own.type) return void(out.emplace_back(own.leaf_end - 1, std::move(other)));
 
   if (own.keys) {
     if (!PyDict_Check(other.ptr()))

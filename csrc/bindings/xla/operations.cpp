@@ -39,7 +39,7 @@ GroupNormOptions group_options(const Frame& f) {
 Tensors grads_in(const Frame& f, std::size_t count) { return Tensors(f.in).subspan(1, count); }
 
 /// out: the counts, and then the sums. integers: whether by layer, and whether uniform.
-void clip_examples(Frame& f) {
+void clip_each_example(Frame& f) {
   const Tensors sums = Tensors(f.out).subspan(1);
   const Tensors grads = grads_in(f, sums.size());
   if (f.integers[0] == 0)
@@ -79,7 +79,7 @@ void run_operation(Frame& frame) {
                             {f.scalar(0), f.numbers[0], axes_in(f)}, f.context);
        }},
       {"encode", encode},
-      {"per_example_clip", clip_examples},
+      {"per_example_clip", clip_each_example},
       {"group_norm",
        [](Frame& f) {
          group_norm(f.in.at(0), f.out.at(0), group_options(f),
