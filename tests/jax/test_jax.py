@@ -98,7 +98,19 @@ def muon_with(matrix, kernel=None):
 @pytest.mark.parametrize(
     ("call", "error", "text"),
     [
-        (lambda _: apply_to({"w": jnp.ones((8, 12))}), ValueError, "grads must have the structure"),
+        (
+            lambda _: apply_to({"w": jnp.ones((8, 12))}),
+            ValueError,
+            r"grads must have the structure of params, but lacks \['conv'\]\['b'\]",
+        ),
+        (lambda x: apply_to(draw(0) | {"x": x * 1.0}), ValueError, r"but also has \['x'\]"),
+        (lambda x: apply_to((x * 1.0, draw(0))), ValueError, r"but lacks \['conv'\]\['b'\]"),
+        (lambda _: apply_to(draw(0), state_of=optax.adamw(0.1)), ValueError, "from_optax converts"),
+        (
+            lambda _: oj.adam(0.1).step(draw(0), draw(1), oj.adam(0.1).init(draw(0))),
+            ValueError,
+            "got dict. It is the second argument",
+        ),
         (
             lambda _: apply_to(draw(0) | {"w": jnp.ones(3)}),
             ValueError,

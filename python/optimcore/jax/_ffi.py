@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import jax
@@ -113,6 +114,24 @@ def floating(operation: str, name: str, value: Array) -> Array:
     return array
 
 
+def mismatch(where: str, tree: Tree, like: Tree) -> ValueError:
+    """Names the first difference, where JAX's own message would print both trees whole."""
+    found, needed = (
+        tuple(jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(each, _is_none))
+        for each in (tree, like)
+    )
+    problems = chain(
+        (f"lacks {path}" for path in needed if not path.startswith(found)),
+        (f"also has {path}" for path in found if not any(x.startswith(path) for x in needed)),
+        ["has other kinds of node"],
+    )
+    return ValueError(f"{where} must have the structure of params, but {next(problems)}")
+
+
+def _is_none(node: Any) -> bool:
+    return node is None
+
+
 class Flat(NamedTuple):
     leaves: list[Array]
     structure: Any
@@ -122,13 +141,13 @@ class Flat(NamedTuple):
         """What another tree has in the place of each leaf."""
         try:
             return list(self.structure.flatten_up_to(tree))
-        except ValueError as error:
-            raise ValueError(f"{where} must have the structure of params. {error}") from error
+        except ValueError:
+            raise mismatch(where, tree, self.structure.unflatten(self.leaves)) from None
 
 
 def flatten_with_none(operation: str, name: str, tree: Tree) -> Flat:
     """A tree of floating arrays, in which None counts as a leaf."""
-    pairs, structure = jax.tree.flatten_with_path(tree, lambda node: node is None)
+    pairs, structure = jax.tree.flatten_with_path(tree, _is_none)
     paths = [jax.tree_util.keystr(path) for path, _ in pairs]
     leaves = [
         None if x is None else floating(operation, name + path, x)

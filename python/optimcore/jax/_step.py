@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from itertools import product
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 
@@ -15,6 +16,8 @@ from ._groups import NORM, Group, Hyperparameters, is_traced
 from ._leaves import Layout, Leaf, per_leaf
 from ._norms import global_norm
 from ._state import OptaxState, Source, State, first_slots
+
+_FOREIGN_STATE = "the state must be one that this optimizer's init made"
 
 
 class Transformation(optax.GradientTransformationExtraArgs):
@@ -50,7 +53,7 @@ Masks = Mapping[str, tuple[Any, Mapping[str, Any]]]
 
 
 def _seed_words(where: str, seed: Any) -> Array:
-    if is_traced(seed) and jnp.shape(seed) == () and jnp.issubdtype(seed, jnp.integer):
+    if isinstance(seed, jax.Array) and seed.shape == () and jnp.issubdtype(seed.dtype, jnp.integer):
         low = seed.astype(jnp.uint32)
         return jnp.stack([low, (seed >> 32).astype(low.dtype) if seed.itemsize > 4 else 0 * low])
     if not hasattr(seed, "__index__") or is_traced(seed) or not 0 <= seed < 2**64:
@@ -145,6 +148,11 @@ class Optimizer:
         self, params: Tree, state: State, grads: Tree, gives_updates: bool
     ) -> tuple[Tree, State]:
         where = self._where
+        if not isinstance(state, State):
+            raise ValueError(
+                f"{where}: {_FOREIGN_STATE}, got {type(state).__name__}. It is the second "
+                "argument, and from_optax converts a state of optax's"
+            )
         gradients = _ffi.flatten_with_none(where, "grads", grads)
         results, flat = _weights_for(where, params, gradients)
         leaves = self._leaves(params, flat)
@@ -218,8 +226,9 @@ def _weights_for(where: str, params: Tree, grads: _ffi.Flat) -> tuple[list[Any],
     """What `params` has for each gradient, and those of them to step: None freezes anything."""
     try:
         given = grads.structure.flatten_up_to(params)
-    except ValueError as error:
-        raise ValueError(f"{where}: grads must have the structure of params. {error}") from error
+    except ValueError:
+        tree = grads.structure.unflatten(grads.leaves)
+        raise _ffi.mismatch(f"{where}: grads", tree, params) from None
     weights = [
         None if grad is None else _ffi.floating(where, f"params{path}", weight)
         for weight, grad, path in zip(given, grads.leaves, grads.paths, strict=True)
@@ -231,9 +240,6 @@ def _slots_in(
     where: str, state: State, params: _ffi.Flat, leaves: list[Leaf]
 ) -> dict[str, list[Array]]:
     """The leaves of each of the state's trees, which must be what the stepped leaves need."""
-    refusal = f"{where}: the state must be one that this optimizer's init made"
-    if not isinstance(state, State):
-        raise ValueError(refusal)
     slots = {
         name: params.matching(f"{where}: state.moments[{name!r}]", tree)
         for name, tree in state.moments.items()
@@ -244,7 +250,9 @@ def _slots_in(
         dtypes = {name: value.dtype.name for name, value in found.items()}
         needed = {slot.name: slot.dtype for slot in leaf.slots}
         if dtypes != needed:
-            raise ValueError(f"{refusal}: params{params.paths[i]} needs {needed}, got {dtypes}")
+            raise ValueError(
+                f"{where}: {_FOREIGN_STATE}: params{params.paths[i]} needs {needed}, got {dtypes}"
+            )
         for name, value in found.items():
             slots[name][i] = value
     return slots
