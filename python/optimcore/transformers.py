@@ -58,7 +58,10 @@ def attach(
     named = vars(_optimizers) | {"Adafactor": Adafactor}
     cls: Any = named.get(optimizer) if isinstance(optimizer, str) else optimizer
     if not (isinstance(cls, type) and issubclass(cls, Optimizer)):
-        raise ValueError(f"attach: {optimizer!r} is not an optimizer of optimcore.torch")
+        raise ValueError(
+            f"attach: {optimizer!r} is not an optimizer of optimcore.torch. Name a class, such as "
+            "'AdamW8bit'"
+        )
     if trainer.optimizer is not None:
         raise ValueError("attach: the trainer already has an optimizer. Attach before training")
     if "weight_decay" in options:

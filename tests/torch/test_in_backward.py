@@ -141,6 +141,8 @@ def test_what_cannot_work_is_refused_at_once():
     with pytest.raises(ValueError, match="clip must be None"):
         opt.step_in_backward("global")
     opt.max_grad_norm = None
+    with pytest.warns(UserWarning, match="does nothing until the optimizer has a max_grad_norm"):
+        opt.step_in_backward("running").remove()
     with opt.step_in_backward():
         with pytest.raises(RuntimeError, match="is on already"):
             opt.step_in_backward()

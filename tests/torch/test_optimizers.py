@@ -318,7 +318,7 @@ def test_a_linear_one_cycle_carries_on_past_its_end_as_in_torch(device):
 
 def test_setting_a_groups_hyperparameter_on_the_optimizer_says_what_to_do():
     opt = ot.AdamW([torch.zeros(1)])
-    for name in ("lr", "weight_decay", "ema_decay"):
+    for name in ("lr", "weight_decay", "ema_decay", "offload"):
         with pytest.warns(
             UserWarning, match=f"{name} has no effect. Set it in each of param_groups"
         ):

@@ -198,8 +198,11 @@ class GradientHooks:
         step, position = self.step, self._members[id(param)].position
         assert step is not None
         if step.backward_has_ended or not steps_now:
-            problem = "a second backward pass came before step(). Put all but the last pass inside "
-            problem += "accumulating()"
+            problem = (
+                "a second backward pass came before step(). Put all but the last pass inside "
+                "accumulating(). If another optimizer has replaced this one, remove() the handle "
+                "that step_in_backward returned"
+            )
         elif position in step.arrived:
             problem = (
                 f"the gradient of params{path_of(optimizer.param_groups, position)} arrived twice. "
@@ -309,6 +312,9 @@ class InBackward:
                 "offload='all' to free them"
             )
         check_clip(optimizer, clip)
+        if clip is not None and optimizer.max_grad_norm is None:
+            message = f"{where}: clip={clip!r} does nothing until the optimizer has a max_grad_norm"
+            warnings.warn(message, stacklevel=3)
         hooks = optimizer._gradient_hooks()
         if hooks.in_backward:
             raise RuntimeError(f"{where} is on already: remove() its handle first")

@@ -114,7 +114,7 @@ class Optimizer(torch.optim.Optimizer):
             self._chosen.add(name)
             return
         # A subclass may have its own use for such a name.
-        if groups and name in self.defaults and type(self).__module__ == __package__:
+        if groups and name in (*self.defaults, "offload") and type(self).__module__ == __package__:
             message = f"{self._rule}: setting .{name} has no effect. Set it in each of param_groups"
             warnings.warn(message, stacklevel=2)
         object.__setattr__(self, name, value)
