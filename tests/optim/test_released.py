@@ -1,7 +1,5 @@
 """Checkpoints and pickles from earlier releases load, and continue as they did there."""
 
-import pickle
-
 import pytest
 import torch
 
@@ -19,13 +17,7 @@ def test_format_1_continues(module, folder, name, form):
     saved = released.load(folder, "format1_runs" if name in released.RUNS else "format1_later")[
         name
     ]
-    if form == "pickle":
-        params, opt = pickle.loads(saved["pickle"])
-    else:
-        params, opt = released.start(module, name)
-        torch._foreach_copy_(params, saved["weights"])
-        opt.load_state_dict(saved["state"])
-    later = released.train(params, opt, released.AFTER)
+    later = released.resumed(module, name, saved, form)
     if name == "centered_bfloat16":  # Its averages were rounded then, and no longer are.
         torch.testing.assert_close(later, saved["later"], rtol=0, atol=4e-3)
     elif name in released.LATER_RUNS:  # Their sums depend on the vector width.

@@ -45,6 +45,8 @@ LATER_RUNS = {
     "AdamWScheduleFree": ("AdamWScheduleFree", {"warmup_steps": 4}),
     "AdEMAMix": ("AdEMAMix", {"t_alpha": 4}),
 }
+#: The one rule of `optimcore.transformers`.
+TRANSFORMERS_RUNS = {"its_Adafactor": ("Adafactor", {"relative_step": False, "beta1": 0.5})}
 JAX_RUNS = {"adamw": {}, "sgd": {"momentum": 0.9}, "lamb": {}, "lars": {}, "lion": {}}
 LATER_JAX_RUNS = {
     "nadam": {"weight_update": "master", "mu_dtype": "bfloat16"},
@@ -64,7 +66,7 @@ def values(seed):
 def start(module, name):
     """One weight of each dtype, the last one column-major, and their optimizer."""
     params = [torch.tensor(values(9), dtype=dtype) for dtype in DTYPES]
-    rule, options = (RUNS | LATER_RUNS)[name]
+    rule, options = (RUNS | LATER_RUNS | TRANSFORMERS_RUNS)[name]
     if "slice_p" not in options:
         params[-1] = params[-1].t().contiguous().t()
     return params, getattr(module, rule)(params, lr=0.01, **options)
@@ -100,24 +102,39 @@ def train_jax(tx, params, state, steps):
     return jax.tree.map(np.asarray, (params, state))
 
 
-def write_runs(file, names):
-    for module, folder in ((oc, "optim"), (ot, "torch")):
-        saved = {}
-        for name in names:
-            params, opt = start(module, name)
-            weights = train(params, opt, BEFORE)
-            state = pickle.loads(pickle.dumps(opt.state_dict()))
-            saved[name] = {"weights": weights, "state": state}
-            saved[name]["pickle"] = pickle.dumps((params, opt))
-            saved[name]["later"] = train(params, opt, AFTER)
-        _save(folder, file, saved)
+def resumed(module, name, saved, form):
+    """The weights of a saved run after its later steps, from its "state" or its "pickle"."""
+    if form == "pickle":
+        params, opt = pickle.loads(saved["pickle"])
+    else:
+        params, opt = start(module, name)
+        torch._foreach_copy_(params, saved["weights"])
+        opt.load_state_dict(saved["state"])
+    return train(params, opt, AFTER)
+
+
+def write_runs(module, folder, file, names):
+    saved = {}
+    for name in names:
+        params, opt = start(module, name)
+        weights = train(params, opt, BEFORE)
+        state = pickle.loads(pickle.dumps(opt.state_dict()))
+        saved[name] = {"weights": weights, "state": state}
+        saved[name]["pickle"] = pickle.dumps((params, opt))
+        saved[name]["later"] = train(params, opt, AFTER)
+    _save(folder, file, saved)
 
 
 def write(version):
-    write_runs(f"format{version}_runs", RUNS | LATER_RUNS)
+    import optimcore.transformers
+
+    file = f"format{version}_runs"
+    write_runs(oc, "optim", file, RUNS | LATER_RUNS)
+    write_runs(ot, "torch", file, RUNS | LATER_RUNS)
+    write_runs(optimcore.transformers, "trainers", file, TRANSFORMERS_RUNS)
     model, x = group_norm_model()
     _save("torch", f"format{version}_group_norm", (model, model(x).detach()))
-    write_jax_runs(f"format{version}_runs", JAX_RUNS | LATER_JAX_RUNS)
+    write_jax_runs(file, JAX_RUNS | LATER_JAX_RUNS)
 
 
 def write_jax_runs(file, names):
