@@ -1,3 +1,4 @@
+#include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
 #include "bindings/python/bind.h"
@@ -15,6 +16,10 @@ PYBIND11_MODULE(_core, module) {
       py::set_error(PyExc_TypeError, error.what());
     }
   });
+
+  // pybind11 loads numpy's API at its first use, and releases the GIL for that. In a daemon thread
+  // during exit that would abort, as gil.h explains, so the first use is here.
+  py::dtype::of<float>();
 
   module.attr("version") = OPTIMCORE_VERSION;
   module.attr("cuda_architectures") = OPTIMCORE_CUDA_ARCHITECTURES;
