@@ -116,20 +116,13 @@ def floating(operation: str, name: str, value: Array) -> Array:
 
 def mismatch(where: str, tree: Tree, like: Tree) -> ValueError:
     """Names the first difference, where JAX's own message would print both trees whole."""
-    found, needed = (
-        tuple(jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(each, _is_none))
-        for each in (tree, like)
-    )
+    found, needed = (tuple(_flat(each, keeps_none=True).paths) for each in (tree, like))
     problems = chain(
         (f"lacks {path}" for path in needed if not path.startswith(found)),
         (f"also has {path}" for path in found if not any(x.startswith(path) for x in needed)),
         ["has other kinds of node"],
     )
     return ValueError(f"{where} must have the structure of params, but {next(problems)}")
-
-
-def _is_none(node: Any) -> bool:
-    return node is None
 
 
 class Flat(NamedTuple):
@@ -145,28 +138,29 @@ class Flat(NamedTuple):
             raise mismatch(where, tree, self.structure.unflatten(self.leaves)) from None
 
 
+def _flat(tree: Tree, keeps_none: bool) -> Flat:
+    pairs, structure = jax.tree.flatten_with_path(tree, lambda node: keeps_none and node is None)
+    return Flat([x for _, x in pairs], structure, [jax.tree_util.keystr(path) for path, _ in pairs])
+
+
 def flatten_with_none(operation: str, name: str, tree: Tree) -> Flat:
     """A tree of floating arrays, in which None counts as a leaf."""
-    pairs, structure = jax.tree.flatten_with_path(tree, _is_none)
-    paths = [jax.tree_util.keystr(path) for path, _ in pairs]
+    given, structure, paths = _flat(tree, keeps_none=True)
     leaves = [
         None if x is None else floating(operation, name + path, x)
-        for path, (_, x) in zip(paths, pairs, strict=True)
+        for path, x in zip(paths, given, strict=True)
     ]
     return Flat(leaves, structure, paths)
 
 
 def flatten(operation: str, name: str, tree: Tree, like: Flat | None = None) -> Flat:
     """A tree of floating arrays, which must have the structure of `like` if that is given."""
-    pairs, structure = jax.tree.flatten_with_path(tree)
+    given, structure, paths = _flat(tree, keeps_none=False)
     if like is not None and structure != like.structure:
         raise ValueError(
             f"{operation}: {name} must have the structure {like.structure}, got {structure}"
         )
-    paths = [jax.tree_util.keystr(path) for path, _ in pairs]
-    leaves = [
-        floating(operation, name + path, x) for path, (_, x) in zip(paths, pairs, strict=True)
-    ]
+    leaves = [floating(operation, name + path, x) for path, x in zip(paths, given, strict=True)]
     return Flat(leaves, structure, paths)
 
 
