@@ -22,10 +22,10 @@ def _in_a_folder_of_its_own(tmp_path, monkeypatch):
 def test_the_page_runs():
     config = transformers.GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=1)
     dataset = [dict.fromkeys(["input_ids", "labels"], torch.arange(8))] * 4
-    names = {"model": transformers.GPT2LMHeadModel(config), "dataset": dataset}
-    names["loader"] = torch.utils.data.DataLoader(dataset, 2)
+    names = {"dataset": dataset, "loader": torch.utils.data.DataLoader(dataset, 2)}
     # Each section stands for a program of its own.
     for section in code_in(ROOT / "docs/trainers.md").split("\nimport "):
+        names["model"] = transformers.GPT2LMHeadModel(config)
         exec(section if section.startswith("import") else f"import {section}", names)
         accelerate.state.AcceleratorState._reset_state(True)
     assert names["trainer"].state.global_step == 2
