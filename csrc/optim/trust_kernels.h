@@ -64,6 +64,8 @@ template <class Rule, class Policy, bool kOnChip = false>
 struct Finish : StepKernel<Rule, Policy> {
   using Base = StepKernel<Rule, Policy>;
   static constexpr int kDepth = kOnChip ? (kAdvancesFirst<Rule> ? 3 : 2) : 1;
+  /// Finished weights make room in the L2 cache for those that still wait for their ratio.
+  static constexpr unsigned kStreamed = kOnChip ? ~0U : 0;
 
   PerEntry ratios;
 
