@@ -9,7 +9,17 @@ from hypothesis import strategies as st
 
 import optimcore as oc
 from layouts import guarded_view
-from libraries import DTYPES, F32, F64, NUMPY, assert_close, assert_same_bits, random_arrays
+from libraries import (
+    DTYPES,
+    F32,
+    F64,
+    NUMPY,
+    TORCH_CUDA,
+    assert_close,
+    assert_same_bits,
+    needs_gpu,
+    random_arrays,
+)
 from reference import Twin
 
 pytestmark = pytest.mark.every_isa
@@ -41,6 +51,14 @@ def test_every_kind_of_tile(backend, dtype, order):
 def test_a_large_tensor_has_taller_tiles(backend):
     twin = Twin(backend, "Adafactor", OPTIONS, random_arrays(0, [(17_001, 500)]))
     twin.step(uneven(1, [(17_001, 500)], F32))
+    twin.check()
+
+
+@needs_gpu
+def test_millions_of_tiny_matrices_whose_blocks_cross_from_one_tensor_to_the_next():
+    shapes = [(2100, 1001, 1, 1), (5,), (0, 3), (3, 4), (700, 301, 3, 3), (900, 1700, 1, 1)]
+    twin = Twin(TORCH_CUDA, "Adafactor", OPTIONS, random_arrays(0, shapes))
+    twin.step(uneven(1, shapes, F32))
     twin.check()
 
 
