@@ -15,6 +15,17 @@ enum GroupNormOperand : std::uint8_t { kInput, kOutput, kUpstream, kGroupNormOpe
 inline constexpr int kCpuSlab = 1024;
 inline constexpr int kCudaSlab = 256;
 
+/// CUDA: the bytes in one asynchronous copy to shared memory, and the most that a block stages
+/// before its span is rounded up.
+inline constexpr int kPieceBytes = 16;
+inline constexpr int kMostStagedBytes = 160 << 10;
+
+/// Backward on 16-bit data is bound by arithmetic, and needs the blocks that staging would
+/// displace.
+constexpr bool gains_from_staging(bool backward, int element_bytes) {
+  return !backward || element_bytes == 4;
+}
+
 struct alignas(16) TwoSums {
   double first, second;
 
@@ -59,16 +70,21 @@ struct GroupTiling {
   int width;       ///< CUDA: the elements that a thread takes in one access.
   bool clustered;  ///< CUDA: whether a slab's spans form a cluster, and so need only one visit.
   int prefetched;  ///< CUDA: each block's share of an input that the L2 cache can hold, or zero.
-  int phases;      ///< CUDA: the teams of threads that share a channel's positions.
-  int team_shift;  ///< CUDA, channels first: a team is 2 to this many threads.
+  bool launches_late;    ///< CUDA: whether its first launch waits until the one before has ended.
+  int staged;            ///< CUDA: the bytes of an input's tile if shared memory holds it, or zero.
+  int phases;            ///< CUDA: the teams of threads that share a channel's positions.
+  int team_shift;        ///< CUDA, channels first: a team is 2 to this many threads.
   int group_team_shift;  ///< CUDA: the same for the team that adds up a group's sums.
 
   Divisor by_per_group, by_slab_channels, by_slabs, by_spans;
-  Divisor by_gap;  ///< CUDA: the positions from one of a thread's accesses to its next.
-  Divisor by_row;  ///< CUDA, channels last: the threads that share a position.
+  Divisor by_gap;     ///< CUDA: the positions from one of a thread's accesses to its next.
+  Divisor by_row;     ///< CUDA, channels last: the threads that share a position.
+  Divisor by_pieces;  ///< CUDA, staged: the pieces in a tile's row.
 
   constexpr bool takes_one_visit() const { return max_partials == 1 || clustered; }
   constexpr std::int64_t tiles_per_sample() const { return std::int64_t{slabs} * spans; }
+  /// The elements of a full tile that are neighbours in memory.
+  constexpr int row_length() const { return channels_last ? slab_channels : span_positions; }
   constexpr std::int64_t channel_stride() const { return channels_last ? 1 : positions; }
 
   /// Tiles that follow each other are neighbours in memory, or in a cluster.

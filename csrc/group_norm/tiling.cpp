@@ -6,6 +6,7 @@
 
 #include "backend/cuda/tuning.h"
 #include "core/layout.h"
+#include "group_norm/staged_cut.h"
 
 namespace optimcore::detail {
 namespace {
@@ -65,16 +66,18 @@ void count_tiles(GroupTiling& t) {
   t.by_spans = Divisor(t.spans);
 }
 
+bool is_aligned(const TensorEntry<kGroupNormOperands>& entry) {
+  return std::ranges::all_of(
+      entry.data, [](char* data) { return reinterpret_cast<std::uintptr_t>(data) % 16 == 0; });
+}
+
 int width_for(const GroupTiling& t, const TensorEntry<kGroupNormOperands>& entry) {
   const int bytes = size_of(entry.dtype[kInput]);
   if (!entry.dense || bytes == 8 ||
       (t.channels_last ? t.channels : t.positions) % cuda::kVector != 0)
     return 1;
-  const auto aligned = [&](int k) {
-    return reinterpret_cast<std::uintptr_t>(entry.data[k]) % 16 == 0;
-  };
   const bool wide = bytes == 2 && !t.channels_last && entry.data[kUpstream] == nullptr &&
-                    t.positions % cuda::kWideVector == 0 && aligned(kInput) && aligned(kOutput);
+                    t.positions % cuda::kWideVector == 0 && is_aligned(entry);
   return wide ? cuda::kWideVector : cuda::kVector;
 }
 
@@ -128,6 +131,24 @@ void cut_for_clusters(GroupTiling& t, const TensorEntry<kGroupNormOperands>& ent
   }
 }
 
+/// Whether tiles are to be staged in shared memory. If so it cuts them.
+bool cut_for_staging(GroupTiling& t, const TensorEntry<kGroupNormOperands>& entry) {
+  const int size = size_of(entry.dtype[kInput]);
+  const bool backward = entry.data[kUpstream] != nullptr;
+  if (entry.count == 0 || !is_aligned(entry) ||
+      (t.channels_last ? t.channels : t.positions) * size % kPieceBytes != 0)
+    return false;
+  const auto cut = staged_cut(t, size, backward, entry.count * size <= kPrefetchedBytes);
+  if (!cut) return false;
+  t.slab_channels = static_cast<int>(cut->slab);
+  cut_spans(t, cut->spans);
+  t.span_positions = at_most(t.positions, t.span_positions);
+  t.clustered = t.span_positions < t.positions;
+  t.staged = t.slab_channels * t.span_positions * size;
+  t.by_pieces = Divisor(t.row_length() * size / kPieceBytes);
+  return true;
+}
+
 /// Teams and phases that leave few threads idle, with several accesses for each thread to make.
 void form_teams(GroupTiling& t) {
   const unsigned peers = std::min({t.per_group, t.slab_channels, 32});
@@ -172,14 +193,19 @@ void tile_for_cpu(GroupTiling& t) {
 void tile_for_cuda(GroupTiling& t, const TensorEntry<kGroupNormOperands>& entry,
                    bool has_clusters) {
   t.width = width_for(t, entry);
-  cut_for_blocks(t, entry);
-  if (has_clusters && t.width > 1 && entry.data[kOutput] != nullptr) cut_for_clusters(t, entry);
+  const bool may_cluster = has_clusters && t.width > 1 && entry.data[kOutput] != nullptr;
+  if (!may_cluster || !cut_for_staging(t, entry)) {
+    cut_for_blocks(t, entry);
+    if (may_cluster) cut_for_clusters(t, entry);
+  }
   count_tiles(t);
   form_teams(t);
   const int64_t bytes = entry.count * size_of(entry.dtype[kInput]);
-  if (entry.data[kUpstream] == nullptr && t.max_partials == 1 && bytes > 0 &&
-      bytes <= kPrefetchedBytes)
+  if (bytes == 0 || bytes > kPrefetchedBytes || (t.max_partials > 1 && t.staged == 0)) return;
+  if (entry.data[kUpstream] == nullptr)
     t.prefetched = entry.count / (t.samples * t.tiles_per_sample());
+  // Narrow slabs that are read twice are slower under dependent launch.
+  t.launches_late = t.channels_last && t.staged == 0;
 }
 
 }  // namespace optimcore::detail

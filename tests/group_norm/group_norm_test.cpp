@@ -7,8 +7,12 @@ TEST_CASE("group norm in both layouts and every way of tiling") {
   struct Shape {
     std::int64_t samples, channels, positions, groups;
   };
-  for (const auto [samples, channels, positions, groups] :
-       {Shape{2, 6, 6, 2}, {3, 40, 64, 4}, {1, 12, 5000, 4}, {1, 4, 40002, 1}, {2, 1300, 4, 2}}) {
+  for (const auto [samples, channels, positions, groups] : {Shape{2, 6, 6, 2},
+                                                            {3, 40, 64, 4},
+                                                            {1, 12, 5000, 4},
+                                                            {1, 4, 40002, 1},
+                                                            {2, 1300, 4, 2},
+                                                            {2, 120, 1000, 6}}) {
     for (const bool last : {false, true}) {
       // Each channel alternates between 3 and 7, so its group's mean is 5 and its deviation 2.
       std::vector<float> values(samples * channels * positions);

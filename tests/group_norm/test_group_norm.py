@@ -122,10 +122,17 @@ def test_every_way_of_tiling(backend, shape, groups, dtype, last):
 @pytest.mark.parametrize(
     ("shape", "groups", "dtype", "last"),
     [
-        ((16, 1280, 16, 16), 32, BF16, True),  # Slabs of two groups.
-        ((16, 320, 64, 64), 32, F16, False),  # The others are for clusters.
+        # Hopper stages these in shared memory: going forward, and large float32 going backward.
+        ((16, 1280, 16, 16), 32, BF16, True),
+        ((2, 640, 63, 65), 32, F16, True),
+        ((16, 640, 32, 32), 32, BF16, True),  # The largest tile.
+        ((16, 320, 64, 64), 32, F16, False),
         ((43, 256, 55, 56), 32, BF16, True),
         ((200, 112, 28, 27), 28, F32, True),
+        ((30, 120, 44, 45), 15, F32, False),
+        # And these it cannot: slabs of two groups, and clusters that read twice.
+        ((16, 1280, 6, 10), 32, BF16, True),
+        ((16, 320, 63, 68), 32, F16, False),
     ],
     ids=str,
 )
@@ -137,6 +144,33 @@ def test_tilings_for_large_inputs_on_a_gpu(shape, groups, dtype, last):
     compare(actual, reference(x, dy, groups, weight, bias, activation="silu"))
     oc.group_norm(own, groups, *affine, activation="silu", out=own)
     assert torch.equal(own, actual[0])
+
+
+@needs_gpu
+@both_layouts
+@pytest.mark.parametrize("seed", range(30))
+def test_middling_shapes_on_a_gpu_with_ragged_slabs_and_spans(seed, last):
+    rng = np.random.default_rng(seed)
+    dtype = [F32, F16, BF16][seed % 3]
+    groups, per_group = int(rng.choice([2, 6, 10, 32])), int(rng.choice([2, 4, 10, 12, 40]))
+    shape = (rng.integers(1, 9), groups * per_group, 4 * rng.integers(16, 400))
+    x, dy = (laid_out(a, last) for a in random_arrays(seed, [shape] * 2, dtype))
+    weight, bias = random_arrays(1, [shape[1]] * 2, F32)
+    own, upstream, *affine = TORCH_CUDA.arrays([x, dy, weight, bias])
+    actual = both_ways(own, upstream, groups, *affine, activation="silu")
+    compare(actual, reference(x, dy, groups, weight, bias, activation="silu"))
+
+
+@needs_gpu
+@both_layouts
+@pytest.mark.parametrize("offset", [2, 4])
+def test_an_input_that_is_not_aligned_to_16_bytes(offset, last):
+    x, dy = random_arrays(0, [(2, 64, 512)] * 2, F16)
+    packed = torch.from_numpy(x.swapaxes(1, 2).copy() if last else x)
+    room = torch.zeros(offset + x.size, dtype=torch.float16, device="cuda")
+    own = room[offset:].view(packed.shape).copy_(packed)
+    actual = both_ways(own.mT if last else own, TORCH_CUDA.array(laid_out(dy, last), F16), 8)
+    compare(actual, reference(x, dy, 8))
 
 
 @given(st.data(), st.sampled_from(DTYPES), st.sampled_from([None, "silu"]), st.booleans())

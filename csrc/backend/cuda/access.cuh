@@ -15,6 +15,15 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
   T v[kCount];
 };
 
+/// A lane for each 16-bit value in `kDepth` accesses.
+template <int kWidth, int kDepth>
+OPTIMCORE_DEVICE_INLINE auto unpack_pairs(const Vector<std::uint32_t, kWidth / 2>* pairs) {
+  return each_lane<kWidth * kDepth>([&](int i) {
+    const std::uint32_t pair = pairs[i / kWidth].v[i % kWidth / 2];
+    return i % 2 == 0 ? pair & 0xFFFFU : pair >> 16;
+  });
+}
+
 /// Out of line: it divides, and only strided views need it.
 static __device__ __noinline__ std::int64_t strided_offset(const std::int64_t* strides,
                                                            std::int64_t index) {
@@ -60,10 +69,7 @@ struct Access {
       // Unpacking only after the last load lets all the loads be in flight together.
       Vector<std::uint32_t, kWidth / 2> pairs[kDepth] = {};
       each_access<std::uint16_t>(k, [&](int d, void* address) { fetch(k, pairs[d], address); });
-      return each_lane<kLanes>([&](int i) {
-        const std::uint32_t pair = pairs[i / kWidth].v[i % kWidth / 2];
-        return i % 2 == 0 ? pair & 0xFFFFU : pair >> 16;
-      });
+      return unpack_pairs<kWidth, kDepth>(pairs);
     }
   }
   OPTIMCORE_DEVICE_INLINE Bits read_bytes(int k) const {

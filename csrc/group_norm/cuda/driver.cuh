@@ -1,6 +1,8 @@
 // Group norm's launches, for either direction. Each is compiled in a file of its own.
 #pragma once
 
+#include <set>
+
 #include "backend/cuda/launch.cuh"
 #include "group_norm/cuda/driver.h"
 #include "group_norm/cuda/tile.cuh"
@@ -8,6 +10,13 @@
 namespace optimcore::detail::cuda {
 
 inline constexpr int kSummedChannels = 8;
+
+/// Tiles are staged only where there are clusters, so no other GPU needs that code.
+#if __CUDA_ARCH__ == 900
+constexpr bool kCompilingForHopper = true;
+#else
+constexpr bool kCompilingForHopper = false;
+#endif
 
 /// The block adds up a few channels' sums over all samples and spans.
 OPTIMCORE_DEVICE_INLINE void sum_channels(const GroupNormBackward& pass, int block,
@@ -32,7 +41,7 @@ OPTIMCORE_DEVICE_INLINE void sum_channels(const GroupNormBackward& pass, int blo
 }
 
 /// The first `summing` blocks of a second visit add up channels, beside the work on the tiles.
-template <class Direction, class DTypes, int kWidth, bool kChannelsLast>
+template <class Direction, class DTypes, int kWidth, bool kChannelsLast, bool kStaged = false>
 __global__ void __launch_bounds__(kThreads, kWidth > 1 ? kResidentBlocks : 2)
     visit_tiles(const __grid_constant__ Direction pass, const Visit visit, const unsigned summing) {
   __shared__ TileMemory<typename DTypes::Real> shared;
@@ -46,7 +55,8 @@ __global__ void __launch_bounds__(kThreads, kWidth > 1 ? kResidentBlocks : 2)
   }
   // A second visit runs backwards, to start on what is still in the cache.
   const std::uint32_t number = visit.measures ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
-  TileVisitor<Direction, DTypes, kWidth, kChannelsLast>(pass, number, shared).run(visit);
+  if constexpr (!kStaged || kCompilingForHopper)
+    TileVisitor<Direction, DTypes, kWidth, kChannelsLast, kStaged>(pass, number, shared).run(visit);
 }
 
 /// A warp adds up the partial sums of one group of one sample.
@@ -66,34 +76,57 @@ __global__ void reduce_partials(const __grid_constant__ Direction pass) {
   if (threadIdx.x % 32 == 0) group_partials[0] = total;
 }
 
+template <class Direction, class DTypes, int kWidth>
+inline constexpr bool kCanStage = gains_from_staging(Direction::kBackward, DTypes::kBytes);
+template <class Direction, class DTypes>
+inline constexpr bool kCanStage<Direction, DTypes, 1> = false;
+
+/// The kernel, once it has been allowed more shared memory on the current device than the default.
+template <auto kKernel>
+auto with_room_to_stage() {
+  // A span is rounded up by one position if its tile is this large.
+  constexpr int kBytes = kMostStagedBytes + kCudaSlab * sizeof(float);
+  thread_local std::set<int> allowed;
+  int device = 0;
+  check(cudaGetDevice(&device));
+  if (!allowed.contains(device)) {
+    check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes));
+    allowed.insert(device);
+  }
+  return kKernel;
+}
+
+template <class Direction, class DTypes, int kWidth, bool kChannelsLast>
+auto staged_or_not(const GroupTiling& tiling) {
+  if constexpr (kCanStage<Direction, DTypes, kWidth>) {
+    constexpr auto kStagedKernel = visit_tiles<Direction, DTypes, kWidth, kChannelsLast, true>;
+    if (tiling.staged > 0) return with_room_to_stage<kStagedKernel>();
+  }
+  return visit_tiles<Direction, DTypes, kWidth, kChannelsLast>;
+}
+
+template <class Direction, class DTypes, int kWidth>
+auto kernel_for(const GroupTiling& tiling) {
+  if (tiling.channels_last) return staged_or_not<Direction, DTypes, kWidth, true>(tiling);
+  if constexpr (kWidth > 1 && !Direction::kBackward) {
+    if constexpr (DTypes::kBytes == 2) {
+      if (tiling.width == kWideVector)
+        return staged_or_not<Direction, DTypes, kWideVector, false>(tiling);
+    }
+  }
+  return staged_or_not<Direction, DTypes, kWidth, false>(tiling);
+}
+
 template <class Direction>
 auto tile_kernel(const Direction& pass) {
-  void (*kernel)(Direction, Visit, unsigned) = nullptr;
-  const auto choose = [&]<class DTypes, int kWidth>() {
-    kernel = pass.tiling.channels_last ? visit_tiles<Direction, DTypes, kWidth, true>
-                                       : visit_tiles<Direction, DTypes, kWidth, false>;
-  };
-  const auto choose_16_bit = [&]<class DTypes>(DTypes) {
-    choose.template operator()<DTypes, kVector>();
-    if constexpr (!Direction::kBackward) {
-      if (pass.tiling.width == kWideVector)
-        kernel = visit_tiles<Direction, DTypes, kWideVector, false>;
-    }
-  };
   using enum DType;
+  const GroupTiling& tiling = pass.tiling;
   const DType dtype = pass.entry.dtype[kInput];
-  if (dtype == float64) {
-    choose.template operator()<UniformDTypes<float64>, 1>();
-  } else if (pass.tiling.width == 1) {
-    choose.template operator()<MixedDTypes, 1>();
-  } else if (dtype == float32) {
-    choose.template operator()<UniformDTypes<float32>, kVector>();
-  } else if (dtype == bfloat16) {
-    choose_16_bit(UniformDTypes<bfloat16>{});
-  } else {
-    choose_16_bit(UniformDTypes<float16>{});
-  }
-  return kernel;
+  if (dtype == float64) return kernel_for<Direction, UniformDTypes<float64>, 1>(tiling);
+  if (tiling.width == 1) return kernel_for<Direction, MixedDTypes, 1>(tiling);
+  if (dtype == float32) return kernel_for<Direction, UniformDTypes<float32>, kVector>(tiling);
+  if (dtype == bfloat16) return kernel_for<Direction, UniformDTypes<bfloat16>, kVector>(tiling);
+  return kernel_for<Direction, UniformDTypes<float16>, kVector>(tiling);
 }
 
 template <class Direction>
@@ -110,10 +143,9 @@ void group_norm(Direction pass, void* stream) {
     if (pass.channel_sums != nullptr) summing = (tiling.channels - 1) / kSummedChannels + 1;
   }
   const unsigned cluster = tiling.clustered ? tiling.spans : 1;
-  // Narrow slabs whose input is prefetched are slower under dependent launch.
-  const bool waits = tiling.channels_last && tiling.prefetched > 0;
+  const std::size_t staged = tiling.staged * (Direction::kBackward ? 2 : 1);
   if (tiles > 0)
-    launch(kernel, {tiles, stream, 0, dependent && !waits, cluster}, pass,
+    launch(kernel, {tiles, stream, staged, dependent && !tiling.launches_late, cluster}, pass,
            Visit{true, writes && at_once}, 0);
   // With more partial sums for each thread, every block adding them up costs more than a launch.
   if (second > 0 && tiling.max_partials > kPartialsInFlight << tiling.group_team_shift) {

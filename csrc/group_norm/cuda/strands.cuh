@@ -8,7 +8,7 @@
 #include "backend/cuda/access.cuh"
 #include "backend/cuda/accumulator.cuh"
 #include "backend/math.h"
-#include "group_norm/kernels.h"
+#include "group_norm/cuda/staged.cuh"
 
 namespace optimcore::detail::cuda {
 
@@ -34,7 +34,7 @@ struct TileMemory {
   ChannelTerms<T> terms[kCudaSlab];
 };
 
-template <class Direction, class DTypes, int kWidth, bool kChannelsLast>
+template <class Direction, class DTypes, int kWidth, bool kChannelsLast, bool kStaged>
 class TileStrands {
  public:
   using T = typename DTypes::Real;
@@ -45,6 +45,7 @@ class TileStrands {
 
   /// Leaves each strand's sums in shared memory. It waits for the block to store the terms.
   OPTIMCORE_DEVICE_INLINE void measure() const {
+    if constexpr (kStaged) await_staging();
     if (kNeedsTermsFirst) __syncthreads();
     for_strands([&](const Strand& strand) {
       const auto sums = sums_of(strand);
@@ -63,8 +64,10 @@ class TileStrands {
     // What was read last is the likeliest to be in the cache, and is not needed again.
     for_strands<true>([&](Strand strand) {
       ThreadRange& range = strand.range;
-      range.first += (accesses_in(range) - 1) * range.stride;
-      range.stride = -range.stride;
+      if constexpr (!kStaged) {
+        range.first += (accesses_in(range) - 1) * range.stride;
+        range.stride = -range.stride;
+      }
       along<kDepth, ~0U>(strand, terms_of(strand),
                          [&](const auto& at, const auto& terms) { pass_.write(at, terms); });
     });
@@ -72,12 +75,12 @@ class TileStrands {
 
  private:
   /// Otherwise the loads start at once, and the terms are needed only at the end.
-  static constexpr bool kNeedsTermsFirst = Direction::kBackward || !kChannelsLast;
+  static constexpr bool kNeedsTermsFirst = Direction::kBackward || !kChannelsLast || kStaged;
   // Enough accesses for 32 to 64 bytes in flight from each thread.
   static constexpr int kDepth =
       (Direction::kBackward && (DTypes::kBytes > 2 || kChannelsLast)) || kWidth > kVector ? 2 : 4;
   static constexpr int kMeasuringDepth =
-      kDepth * (!Direction::kBackward && DTypes::kBytes == 2 ? 2 : 1);
+      kDepth * (!Direction::kBackward && DTypes::kBytes == 2 && !kStaged ? 2 : 1);
 
   struct Strand {
     int channel, phase;
@@ -94,10 +97,19 @@ class TileStrands {
     return range.position < range.end ? (range.end - range.position - 1) / tiling_.by_gap + 1 : 0;
   }
 
+  /// At the strand's present position, which is `range` in global memory.
   template <int kAccesses, unsigned kStreamed = 0>
-  OPTIMCORE_DEVICE_INLINE auto access(const ThreadRange& range) const {
-    return Access<DTypes, kGroupNormOperands, kWidth, kAccesses, kStreamed>{
-        pass_.entry, pass_.stride_table, range};
+  OPTIMCORE_DEVICE_INLINE auto access(const Strand& strand, const ThreadRange& range) const {
+    using At = Access<DTypes, kGroupNormOperands, kWidth, kAccesses, kStreamed>;
+    const At at{pass_.entry, pass_.stride_table, range};
+    if constexpr (kStaged) {
+      const int per_position = kChannelsLast ? tiling_.slab_channels : 1;
+      const int per_channel = kChannelsLast ? 1 : tiling_.span_positions;
+      const int first = strand.range.position * per_position + strand.channel * per_channel;
+      return StagedAccess<At>{at, tiling_, first, strand.range.gap * per_position};
+    } else {
+      return at;
+    }
   }
 
   /// All threads call `use` equally often, some with a range that has ended.
@@ -138,8 +150,8 @@ class TileStrands {
 
   /// Calls `use(access, terms for its lanes)` all along a strand.
   template <int kAccesses, unsigned kStreamed = 0, class Use>
-  OPTIMCORE_DEVICE_INLINE void along(const Strand& strand, const Terms& terms, Use use) const {
-    ThreadRange range = strand.range;
+  OPTIMCORE_DEVICE_INLINE void along(Strand strand, const Terms& terms, Use use) const {
+    ThreadRange& range = strand.range;
     const auto take = [&]<class At>(const At& at) {
       use(at, ChannelTerms<typename At::V>::template from<Totals<T>>([&](auto term) {
             return each_lane<At::kLanes>([&](int i) { return (terms.*term).v[i % kOwn]; });
@@ -151,12 +163,12 @@ class TileStrands {
       // These accesses all exist, and the compiler can see it.
 #pragma unroll 1
       while (range.position + (kAccesses - 1) * range.gap < range.end) {
-        take(access<kAccesses, kStreamed>({range.first, range.stride, 0, 0, 1}));
+        take(access<kAccesses, kStreamed>(strand, {range.first, range.stride, 0, 0, 1}));
       }
     }
+    constexpr int kAtEnd = kStaged ? 1 : kWidth == 1 ? kAccesses : (kAccesses + 1) / 2;
 #pragma unroll 1
-    while (range.position < range.end)
-      take(access<kWidth == 1 ? kAccesses : (kAccesses + 1) / 2, kStreamed>(range));
+    while (range.position < range.end) take(access<kAtEnd, kStreamed>(strand, range));
   }
 
   OPTIMCORE_DEVICE_INLINE Terms terms_of(const Strand& strand) const {
@@ -188,7 +200,7 @@ class TileStrands {
     // would cost every thread its precision; that pivot is brought in afterwards, in double.
     const ThreadRange& range = strand.range;
     if (!Direction::kBackward && range.position < range.end) {
-      const auto first = load(access<1>(range), kInput);
+      const auto first = load(access<1>(strand, range), kInput);
       terms.mean = each_lane<kOwn>([&](int i) { return first.v[i]; });
       if constexpr (kOwn < kWidth) {
         const auto quarter = first * T(0.25);

@@ -9,7 +9,7 @@
 
 namespace optimcore::detail::cuda {
 
-template <class Direction, class DTypes, int kWidth, bool kChannelsLast>
+template <class Direction, class DTypes, int kWidth, bool kChannelsLast, bool kStaged>
 class TileVisitor {
  public:
   using T = typename DTypes::Real;
@@ -19,10 +19,15 @@ class TileVisitor {
       : pass_(pass), tiling_(pass.tiling), t_(pinned(pass.tiling.tile(number))), shared_(shared) {}
 
   OPTIMCORE_DEVICE_INLINE void run(Visit visit) const {
-    const TileStrands<Direction, DTypes, kWidth, kChannelsLast> strands(pass_, t_, shared_);
+    const TileStrands<Direction, DTypes, kWidth, kChannelsLast, kStaged> strands(pass_, t_,
+                                                                                 shared_);
     // A second visit starts only once the first has seen the work before it finish. So until it
     // needs the first's sums, it need not wait.
     if (visit.measures) await_previous_grid();
+    if constexpr (kStaged) {
+      start_staging<DTypes::kBytes, kChannelsLast>(pass_, t_, kInput);
+      if (Direction::kBackward) start_staging<DTypes::kBytes, kChannelsLast>(pass_, t_, kUpstream);
+    }
     // The last threads read these while the first read the group's terms.
     if (const int c = kThreads - 1 - threadIdx.x; c < t_.channels)
       pass_.template read_affine<DTypes>(shared_.terms[c], t_.first_channel + c);
