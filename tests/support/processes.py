@@ -32,7 +32,8 @@ def launch_ranks(count, arguments_of):
 
     with ThreadPoolExecutor(count) as pool:
         results = list(pool.map(run, range(count)))
-    assert not any(r.returncode for r in results), "\n".join(r.stderr[-3000:] for r in results)
+    reports = (f"exit status {r.returncode}: {r.stderr[-3000:]}" for r in results)
+    assert not any(r.returncode for r in results), "\n".join(reports)
 
 
 def code_in(page):

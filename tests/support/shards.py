@@ -1,4 +1,6 @@
-"""Making DTensors, and reading them whole."""
+"""Making DTensors, reading them whole, and ending a rank."""
+
+import os
 
 import torch
 import torch.distributed as dist
@@ -25,3 +27,10 @@ def spread(tensor, mesh, dims):
         return tensor
     placements = [Replicate() if d is None else Shard(min(d, tensor.ndim - 1)) for d in dims]
     return distribute_tensor(tensor, mesh, placements, src_data_rank=None)
+
+
+def end_rank():
+    """Skips Python's shutdown. A mesh keeps gloo's threads alive, and one that is still freeing the
+    last collective's tensors aborts the process if it asks for the GIL then."""
+    dist.destroy_process_group()
+    os._exit(0)

@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 import optimcore.torch as ot
 from optimcore.torch._adafactor import TransformersAdafactor
-from shards import spread, whole
+from shards import end_rank, spread, whole
 
 DEVICE, FOLDER, RANK, RANKS = sys.argv[2], Path(sys.argv[3]), int(sys.argv[4]), int(sys.argv[5])
 EXACT = {"rtol": 1e-9, "atol": 1e-12}
@@ -82,7 +82,7 @@ def assert_trained(model, rule, steps):
 
 
 def sharded(rule):
-    model = fsdp.fully_shard(network())
+    model = fsdp.fully_shard(network(), mesh=DeviceMesh(DEVICE, range(RANKS)))
     return model, rule(model.parameters())
 
 
@@ -137,4 +137,4 @@ if __name__ == "__main__":
     store = f"file://{FOLDER}/{sys.argv[1]}.store"
     dist.init_process_group("gloo", store, rank=RANK, world_size=RANKS)
     globals()[sys.argv[1]]()
-    dist.destroy_process_group()
+    end_rank()

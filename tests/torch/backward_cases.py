@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 import optimcore.torch as ot
 from language_model import EXACT
-from shards import whole
+from shards import end_rank, whole
 
 DEVICE, FOLDER, RANK, RANKS = sys.argv[2], Path(sys.argv[3]), int(sys.argv[4]), int(sys.argv[5])
 INT8 = {"dtype": torch.bfloat16, "weight_update": "stochastic", "state_dtype": "int8"}
@@ -125,4 +125,4 @@ if __name__ == "__main__":
     )
     MESH = init_device_mesh(DEVICE, (RANKS,))
     globals()[sys.argv[1]]()
-    dist.destroy_process_group()
+    end_rank()

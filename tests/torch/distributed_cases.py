@@ -15,6 +15,7 @@ from torch.testing import assert_close
 
 import optimcore as oc
 import optimcore.torch as ot
+from shards import end_rank
 
 DEVICE, FOLDER, RANK, RANKS = sys.argv[2], Path(sys.argv[3]), int(sys.argv[4]), int(sys.argv[5])
 OPTIONS = {"lr": 0.05, "max_grad_norm": 0.5, "skip_nonfinite": True, "ema_decay": 0.5}
@@ -184,4 +185,4 @@ if __name__ == "__main__":
             (0,) if isinstance(t, DTensor) and t.placements[0].is_shard() else ()
         )
     globals()[sys.argv[1]]()
-    dist.destroy_process_group()
+    end_rank()

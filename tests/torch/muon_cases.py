@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 import optimcore as oc
 import optimcore.torch as ot
-from shards import spread, whole
+from shards import end_rank, spread, whole
 
 DEVICE, FOLDER, RANK, RANKS = sys.argv[2], Path(sys.argv[3]), int(sys.argv[4]), int(sys.argv[5])
 OPTIONS = {"lr": 0.05, "max_grad_norm": 0.5, "skip_nonfinite": True, "normuon_beta": 0.8}
@@ -131,7 +131,7 @@ def placements():
 def two_ranks():
     placements()
     check_flat_shards()
-    model = fsdp.fully_shard(network())
+    model = fsdp.fully_shard(network(), mesh=DeviceMesh(DEVICE, range(RANKS)))
     dcp.save(checkpoint(model, train(model, range(3))), checkpoint_id=FOLDER / "saved")
     assert_trained(model, 3)
 
@@ -139,7 +139,7 @@ def two_ranks():
 def three_ranks_resume():
     placements()
     check_that_ranks_share_the_work(DeviceMesh(DEVICE, range(RANKS)))
-    model = fsdp.fully_shard(network())
+    model = fsdp.fully_shard(network(), mesh=DeviceMesh(DEVICE, range(RANKS)))
     opt = train(model, [])
     state = checkpoint(model, opt)
     dcp.load(state, checkpoint_id=FOLDER / "saved")
@@ -163,4 +163,4 @@ if __name__ == "__main__":
     store = f"file://{FOLDER}/{sys.argv[1]}.store"
     dist.init_process_group("gloo", store, rank=RANK, world_size=RANKS)
     globals()[sys.argv[1]]()
-    dist.destroy_process_group()
+    end_rank()

@@ -18,6 +18,7 @@ from torch.testing import assert_close
 
 import optimcore.torch as ot
 from processes import ROOT, code_in
+from shards import end_rank
 
 FOLDER, RANK = Path(sys.argv[1]), int(sys.argv[2])
 FSDP1 = partial(fsdp.FullyShardedDataParallel, device_id=torch.device("cpu"))
@@ -193,4 +194,4 @@ if __name__ == "__main__":
     check_fsdp1_scaler_and_refusals()
     check_full_state_dicts()
     check_distributed_checkpoints()
-    dist.destroy_process_group()
+    end_rank()
