@@ -22,7 +22,7 @@ constexpr int64_t kLargestFullCluster = 6;
 /// while others load. 16-bit data has so much to compute that it needs three.
 constexpr int64_t kThreeResident = 56 << 10, kTwoResident = 82 << 10;
 /// Channels first: tiles are sized to give this many blocks, within a range of bytes.
-constexpr int64_t kWantedBlocks = 400, kSmallestTile = 12 << 10, kUsualTile = 32 << 10;
+constexpr int64_t kWantedBlocks = 400, kLeastTileBytes = 12 << 10, kUsualTileBytes = 32 << 10;
 /// Channels last: the bytes that make it worth adding a block to a cluster.
 constexpr int64_t kSmallestShare = 16 << 10;
 /// The fewest positions in a span with channels first, and in a sample with channels last.
@@ -40,7 +40,7 @@ class Cutter {
         resident_(element_bytes == 2 ? kThreeResident : kTwoResident) {}
 
   std::optional<StagedCut> channels_first() const {
-    const int64_t tile = std::clamp(total_bytes_ / kWantedBlocks, kSmallestTile, kUsualTile);
+    const int64_t tile = std::clamp(total_bytes_ / kWantedBlocks, kLeastTileBytes, kUsualTileBytes);
     const int64_t slab = filling(t_.per_group, tile);
     const int64_t spans = std::min(ceil_div(bytes(slab), tile), t_.positions / kShortestSpan);
     return if_within(resident_, slab, spans);
@@ -55,7 +55,7 @@ class Cutter {
     const int64_t worthwhile = std::max<int64_t>(bytes(slab) / kSmallestShare, 1);
     // Large tiles that leave half of the GPU idle are slower than two launches.
     const int64_t most =
-        std::clamp<int64_t>(2 * total_bytes_ / kProcessors, kUsualTile, kMostStagedBytes);
+        std::clamp<int64_t>(2 * total_bytes_ / kProcessors, kUsualTileBytes, kMostStagedBytes);
     return if_within(most, slab, std::min({room / slabs(slab), worthwhile, kLargestFullCluster}));
   }
 
