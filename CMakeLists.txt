@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.26)
-project(optimcore VERSION 0.1.0 LANGUAGES CXX)
+project(optimcore VERSION 0.2.0 LANGUAGES CXX)
 
 set(OPTIMCORE_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO when nvcc is found")
 option(OPTIMCORE_PYTHON "Build the Python extension" OFF)

@@ -1,5 +1,5 @@
 # Each target makes the environment that it needs, in .venv. They need Python 3.11 or newer and a
-# C++20 compiler with OpenMP. The C++ tests need doctest.
+# C++20 compiler with OpenMP.
 PYTHON ?= python3
 # CUDA takes minutes to compile, so it is built only beside a GPU, or with `make CUDA=ON`.
 CUDA ?= $(shell nvidia-smi --list-gpus > /dev/null 2>&1 && echo AUTO || echo OFF)

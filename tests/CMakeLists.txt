@@ -1,10 +1,11 @@
-find_package(doctest REQUIRED)
+include(${PROJECT_SOURCE_DIR}/third_party/doctest.cmake)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_executable(optimcore_tests ${sources})
 # It holds doctest's own code, which is left out if another file has included the header first.
 set_source_files_properties(support/device.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-target_link_libraries(optimcore_tests PRIVATE optimcore::optimcore optimcore_private doctest::doctest)
+target_link_libraries(optimcore_tests PRIVATE optimcore::optimcore optimcore_private)
+target_include_directories(optimcore_tests SYSTEM PRIVATE ${doctest_include})
 target_include_directories(optimcore_tests PRIVATE support)
 if(OPTIMCORE_WITH_CUDA)
   target_link_libraries(optimcore_tests PRIVATE CUDA::cudart_static)
