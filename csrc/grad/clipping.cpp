@@ -3,6 +3,7 @@
 #include "core/aliasing.h"
 #include "grad/clip_kernels.h"
 #include "grad/measuring.h"
+#include "grad/total_weight.h"
 
 namespace optimcore {
 
@@ -152,16 +153,21 @@ void adaptive_grad_clip(std::span<const Tensor> grads, std::span<const Tensor> p
 
 void scale(std::span<const Tensor> tensors, std::span<const Tensor> out, double factor,
            const Context& context) {
+  detail::scale(tensors, out, factor, nullptr, context);
+}
+
+void detail::scale(std::span<const Tensor> tensors, std::span<const Tensor> out, double factor,
+                   const double* on_device, const Context& context) {
   Rewriting job("scale", tensors, out, context);
   job.check.number({"factor"}, factor, {-kLargest, kLargest, "finite"});
   job.list();
 
   Executor executor(job.check.device(), context);
   const std::vector<double> factors = {factor};
-  Scale kernel{{}, {nullptr, 0}, job.in_place};
+  Scale kernel{{}, {on_device, 0}, job.in_place};
   Pass<kPair> pass{};
   executor.plan_map<Scale>(pass, job.work);
-  executor.stage(kernel.factors.values, factors);
+  if (on_device == nullptr) executor.stage(kernel.factors.values, factors);
   executor.commit();
   executor.map(kernel, pass, Order::forwards);
 }

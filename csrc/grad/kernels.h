@@ -5,6 +5,7 @@
 #include "grad/batch_kernels.h"
 #include "grad/clip_kernels.h"
 #include "grad/norm_kernels.h"
+#include "grad/total_weight.h"
 
 // clang-format off
 #define OPTIMCORE_ALL_MAPS                     \
@@ -30,6 +31,7 @@
   OPTIMCORE_DECIDE(ReportNorm<MaxAbs>)      \
   OPTIMCORE_DECIDE(ReportEachNorm)        \
   OPTIMCORE_DECIDE(EstimateNorms)         \
+  OPTIMCORE_DECIDE(AddWeight)             \
   OPTIMCORE_DECIDE(BlockFactors)          \
   OPTIMCORE_DECIDE(ExampleFactors)        \
   OPTIMCORE_DECIDE(CountClipped)

@@ -27,13 +27,13 @@ void Engine::begin() {
   traced_ = {};
 }
 
-std::uint32_t Engine::add_group(const Hyperparameters& group, std::size_t label) {
+GroupHandle Engine::add_group(const Hyperparameters& group, std::size_t label) {
   declarations_.push_back(cache_.declaration(group));
   labels_.push_back(label);
   groups_.push_back(group);
-  const auto number = static_cast<std::uint32_t>(groups_.size() - 1);
+  const auto handle = static_cast<GroupHandle>(groups_.size() - 1);
   if (group.schema().fallback != nullptr) add_group(group.fallback(), label);
-  return number;
+  return handle;
 }
 
 std::span<CachedTensor> Engine::group_state(std::size_t group) {
@@ -77,7 +77,10 @@ void Engine::step(Checker& check, const StepOptions& options, const Context& con
                     options.seed, exchange_, group_statistics_,
                     traced_};
   if (traced_.max_grad_norm) inputs.clip.max_norm = *traced_.max_grad_norm;
-  for (std::size_t g = 0; g < groups_.size(); ++g) groups_[g].validate(check, labels_[g]);
+  for (std::size_t g = 0; g < groups_.size(); ++g) {
+    groups_[g].validate(check, labels_[g]);
+    groups_[g].check_agreement(check, labels_[g], groups_[0]);
+  }
   const bool measures =
       !options.grad_norm && (options.max_grad_norm || options.skip_nonfinite || options.norm_out);
 
@@ -189,6 +192,7 @@ void Engine::make_plan(Checker& check, const StepOptions& options, Part part) {
     const Tensor weight = param.weight.view();
     const Tensor grad = param.grad.view();
     const auto update = param.update.layout ? std::optional(param.update.view()) : std::nullopt;
+    groups_[group].check_dtype(check, position, weight.dtype);
     check_state(check, aliasing, position, param, param.shard_.get(), state);
     const bool offloads = declarations_[group]->state.offloads && weight.device.is_cuda();
     offloads_ = offloads_ || offloads;

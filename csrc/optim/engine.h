@@ -64,6 +64,10 @@ struct StepStatistics {
   std::size_t full_precision = 0, compressed = 0, fast_path = 0;
 };
 
+/// What `Engine::add_group` returns. It is not the group's position among the caller's, because a
+/// rule's fallback takes a number too.
+enum class GroupHandle : std::uint32_t {};  // NOLINT(performance-enum-size): it has no enumerators.
+
 class Engine {
  public:
   Engine();
@@ -73,14 +77,14 @@ class Engine {
 
   /// Starts a step, with no groups and no parameters selected.
   void begin();
-  /// Returns its number for `select`. Messages name it by `label`, as in `option_name`.
-  std::uint32_t add_group(const Hyperparameters& group, std::size_t label = Name::kWhole);
+  /// Messages name it by `label`, as in `option_name`.
+  GroupHandle add_group(const Hyperparameters& group, std::size_t label = Name::kWhole);
 
   /// One for each of the group's statistics, to be bound. Under a rule that has any, every step
   /// must add all groups, in their order.
   std::span<CachedTensor> group_state(std::size_t group);
 
-  /// Valid until the next call. `position` is in the whole list, and keys the rounding noise.
+  /// Valid until the next call. `position` is in the whole list.
   ParameterRecord& record(std::size_t position) {
     if (position >= records_.size()) records_.resize(position + 1);
     return records_[position];
@@ -119,8 +123,9 @@ class Engine {
   void set_traced(Traced traced) { traced_ = std::move(traced); }
 
   /// Adds a parameter, whose weight is bound, to the step. Returns whether its slots are new.
-  bool select(Checker& check, std::size_t position, std::uint32_t group) {
+  bool select(Checker& check, std::size_t position, GroupHandle handle) {
     const ParameterRecord& param = records_[position];
+    auto group = static_cast<std::uint32_t>(handle);
     if (!groups_[group].takes(param.weight.layout->shape)) ++group;  // Its fallback comes next.
     selected_.push_back({static_cast<std::uint32_t>(position), group});
     if (param.declaration_ == declarations_[group] && param.slots_layout_ == param.weight.layout)

@@ -29,8 +29,10 @@ Optimizer<Options>::Optimizer(std::span<const Tensor> weights, std::vector<Optio
   }
   detail::check_weights(check, weights);
   std::vector<detail::Hyperparameters> checked;
-  for (std::size_t g = 0; g < groups_.size(); ++g)
+  for (std::size_t g = 0; g < groups_.size(); ++g) {
     checked.emplace_back(schema, groups_[g]).validate(check, g);
+    checked[g].check_agreement(check, g, checked[0]);
+  }
 
   detail::MetadataCache cache;
   std::vector<std::shared_ptr<const detail::Slots>> slots;
@@ -38,6 +40,7 @@ Optimizer<Options>::Optimizer(std::span<const Tensor> weights, std::vector<Optio
   for (std::size_t i = 0; i < params_.size(); ++i) {
     const detail::Hyperparameters& group = checked[membership[i]];
     group.check_shape(check, i, weights[i].shape);
+    group.check_dtype(check, i, weights[i].dtype);
     slots.push_back(cache.slots(*cache.declaration(group.for_shape(weights[i].shape)),
                                 cache.layout(weights[i])));
   }

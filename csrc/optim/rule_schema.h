@@ -131,10 +131,14 @@ const Schema& make_schema() {
        .needs_whole_tensors = RuleStages::kNeedsWholeTensors,
        .needs_all_tensors = Rule::kNeedsAllTensors,
        .has_group_state = kGroupStatisticCount<Rule> > 0,
+       .shared_options = {Rule::kSharedOptions.begin(), Rule::kSharedOptions.end()},
        .defaults = [] { return Hyperparameters(make_schema<Rule, RuleStages>(), Options{}); },
        .declare = declare_state<Rule>,
        .conflict = [](const Hyperparameters& group) { return Rule::conflict(group.as<Options>()); },
-       .caveat = [](const Hyperparameters& group) { return Rule::caveat(group.as<Options>()); },
+       .dtype_conflict =
+           [](const Hyperparameters& group, DType dtype) {
+             return Rule::dtype_conflict(group.as<Options>(), dtype);
+           },
        .make_stages = []() -> std::unique_ptr<Stages> { return std::make_unique<RuleStages>(); }});
   return kSchema;
 }

@@ -45,7 +45,7 @@ class RuleTables : public Stages {
       if (const int operand = operand_of(slot); operand >= 0) operands[operand] = &tensor;
       switch (slot.role) {
         case Role::count:
-          params_.back() = {static_cast<std::int64_t*>(tensor.data), param.group, param.position};
+          params_.back() = {static_cast<std::int64_t*>(tensor.data), param.group};
           break;
         case Role::master:
         case Role::average: break;

@@ -57,26 +57,42 @@ void exchange_numbers(Hyperparameters& group, Exchange exchange) {
     const auto each = [&](auto& numbers) {
       for (double& number : numbers) number = exchange(number, field);
     };
+    const auto integer = [&]<class T>(T& value) {
+      value = static_cast<T>(exchange(static_cast<double>(value), field));
+    };
+    const auto optional = [&](std::optional<double>& value) {
+      const double number = value ? exchange(*value, field) : exchange(NAN, field);
+      value = std::isnan(number) ? std::nullopt : std::optional(number);
+    };
+    const auto list = [&](auto& values, auto exchange_one) {
+      std::vector entries(values.begin(), values.end());
+      std::size_t size = entries.size();
+      integer(size);
+      entries.resize(size);
+      values = {};
+      for (auto& entry : entries) {
+        exchange_one(entry);
+        values.push_back(entry);
+      }
+    };
     group.visit(field, [&]<class T>(T& value) {
-      if constexpr (std::is_same_v<T, std::array<double, 2>>) {
+      if constexpr (requires { std::tuple_size<T>::value; }) {
         each(value);
+      } else if constexpr (std::is_same_v<T, AdafactorEps>) {
+        optional(value.gradient);
+        value.weight = exchange(value.weight, field);
+      } else if constexpr (std::is_same_v<T, RowSplit>) {
+        integer(value.equal_parts);
+        list(value.sizes, integer);
       } else if constexpr (std::is_same_v<T, NSCoefficients>) {
         each(value.every_step);
-        std::vector triples(value.each_step.begin(), value.each_step.end());
-        triples.resize(
-            static_cast<std::size_t>(exchange(static_cast<double>(triples.size()), field)));
-        value.each_step = {};
-        for (auto& triple : triples) {
-          each(triple);
-          value.each_step.push_back(triple);
-        }
+        list(value.each_step, each);
       } else if constexpr (std::is_same_v<T, double>) {
         value = exchange(value, field);
       } else if constexpr (std::is_arithmetic_v<T>) {
-        value = static_cast<T>(exchange(static_cast<double>(value), field));
+        integer(value);
       } else if constexpr (std::is_same_v<T, std::optional<double>>) {
-        const double number = value ? exchange(*value, field) : exchange(NAN, field);
-        value = std::isnan(number) ? std::nullopt : T(number);
+        optional(value);
       } else if constexpr (requires { value.has_value(); }) {
         const double number = exchange(value ? static_cast<double>(*value) : NAN, field);
         value = std::isnan(number) ? T() : T(static_cast<typename T::value_type>(number));
@@ -101,6 +117,25 @@ void Hyperparameters::check_shape(const Checker& check, std::size_t position,
   if (schema_->misfit == nullptr || !takes(shape)) return;
   if (const std::string problem = schema_->misfit(*this, shape); !problem.empty())
     check.fail({"params", position}, problem);
+}
+
+void Hyperparameters::check_dtype(const Checker& check, std::size_t position, DType dtype) const {
+  if (const char* conflict = schema_->dtype_conflict(*this, dtype))
+    check.fail({"params", position}, "is " + to_text(dtype) + ", " + conflict);
+}
+
+void Hyperparameters::check_agreement(const Checker& check, std::size_t group,
+                                      const Hyperparameters& first) {
+  for (const char* name : schema_->shared_options) {
+    const Field& field = *schema_->field(name);
+    visit(field, [&]<class T>(const T& own) {
+      if constexpr (std::equality_comparable<T>) {
+        if (own == *std::launder(reinterpret_cast<const T*>(first.bytes_ + field.offset))) return;
+      }
+      check.fail(option_name(group, name),
+                 "must be that of the first group, as all share one estimate: set it for all");
+    });
+  }
 }
 
 Hyperparameters Hyperparameters::fallback() const {

@@ -99,6 +99,11 @@ class Hyperparameters {
   /// Refuses a parameter, at `position`, whose shape these valid options do not suit.
   void check_shape(const Checker& check, std::size_t position, const Dims& shape) const;
 
+  /// The same for its dtype.
+  void check_dtype(const Checker& check, std::size_t position, DType dtype) const;
+  /// Refuses a value of the rule's `shared_options` that the `first` group does not have.
+  void check_agreement(const Checker& check, std::size_t group, const Hyperparameters& first);
+
   /// Whether a weight of this shape follows the rule itself, and not its `fallback`.
   bool takes(const Dims& shape) const;
   Hyperparameters fallback() const;
@@ -130,12 +135,14 @@ struct Schema {
   /// Whether a stage reduces over all tensors, so that some of them alone give a wrong result.
   bool needs_all_tensors;
   bool has_group_state;
+  /// The options that must be the same in all groups.
+  std::vector<const char*> shared_options;
 
   Hyperparameters (*defaults)();
   void (*declare)(const Hyperparameters&, StateDeclaration&);
-  /// Why these options cannot be used together, and what is imprecise about them. Null if nothing.
+  /// Why these options cannot be used together, or on weights of that dtype. Null if they can.
   const char* (*conflict)(const Hyperparameters&);
-  const char* (*caveat)(const Hyperparameters&);
+  const char* (*dtype_conflict)(const Hyperparameters&, DType);
   std::unique_ptr<Stages> (*make_stages)();
 
   // Null unless the rule is for some shapes only, as Muon is for matrices.

@@ -22,12 +22,12 @@ struct Shard {
   ShardGroup group = {};
 };
 
-/// A tensor whose axes before `axis` are spread as those of the parameter at `position` are. Both
-/// views are row-major, and `whole` has memory only on the rank that is its `owner`.
+/// A tensor whose `axes`, a bit for each, are spread as those of the parameter at `position` are.
+/// Both views are row-major, and `whole` has memory only on the rank that is its `owner`.
 struct Transfer {
   std::uint32_t position;
   int owner;
-  std::size_t axis;
+  std::uint64_t axes;
   Tensor local, whole;
 };
 
@@ -35,7 +35,7 @@ enum class Collective : std::uint8_t { gather, scatter, sum };
 
 /// Copies all ranks' parts to the owners, or back, in the stream's order. All transfers of one call
 /// have the same `ShardGroup`, except for a `sum`. That adds each `local` up, in place, over the
-/// ranks among which its parameter's `axis` is cut.
+/// ranks among which its parameter's `axes` are cut.
 using Exchange = std::function<void(Collective, std::span<const Transfer>)>;
 
 }  // namespace optimcore::detail

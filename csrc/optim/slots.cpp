@@ -44,18 +44,20 @@ Slots slots_for(const StateDeclaration& declaration, const Tensor& weight) {
   for (int k = 0; k < std::ssize(declaration.moments); ++k) {
     const SlotSpec& spec = declaration.moments[k];
     if (!spec.is_used()) continue;
-    const bool compressed = spec.compressible && real == DType::float32;
     const StateDType stored = k == 0 ? declaration.first_moment_dtype : declaration.state_dtype;
-    const Encoding encoding = compressed ? encoding_for(stored) : Encoding::full;
+    const Encoding asked = real == DType::float32 ? encoding_for(stored) : Encoding::full;
+    const Encoding encoding = std::min(asked, encoding_for(spec.coarsest));
     dispatch_encoding(encoding, [&]<class E>(E) {
-      const DType dtype = compressed ? E::kDType : real;
-      slots.push_back({spec, Role::moment, k, encoding, dense_like(weight, dtype)});
+      const DType dtype = encoding != Encoding::full ? E::kDType : real;
+      slots.push_back({spec, Role::moment, k, encoding, dense_like(weight, dtype), false, asked});
       if constexpr (E::kBlock > 0) {
         slots.push_back({{.name = scales_name(k), .used_if = spec.used_if},
                          Role::scales,
                          k,
                          encoding,
-                         shaped(E::kScaleDType, {ceil_div(weight.size(), E::kBlock)})});
+                         shaped(E::kScaleDType, {ceil_div(weight.size(), E::kBlock)}),
+                         false,
+                         encoding});
       }
     });
   }

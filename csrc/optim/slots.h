@@ -33,8 +33,10 @@ struct SlotSpec {
   bool square = false;
   /// Set if an option switches it on. It may then be added to a run, or lack from a checkpoint.
   std::optional<bool> used_if = {};
-  /// Whether `state_dtype` applies to it.
-  bool compressible = true;
+  /// How far `state_dtype` may compress it.
+  StateDType coarsest = StateDType::int8;
+  /// For one that an option switches on: the formula takes it to be as old as the count.
+  bool is_bias_corrected = false;
   /// The first gradient or weight is copied into it, so adding it to a run starts the count again.
   bool from_first_step = false;
   double initial = 0;
@@ -44,6 +46,9 @@ struct SlotSpec {
   bool always_float64 = true;
 
   constexpr bool is_used() const { return used_if.value_or(true); }
+  /// Whether it is right only if it has had every step that is counted. Adding such a slot to a
+  /// run starts all of the parameter's state again, and pausing it discards it.
+  constexpr bool is_tied_to_count() const { return !used_if.has_value() || is_bias_corrected; }
   bool operator==(const SlotSpec&) const = default;
 };
 
@@ -76,6 +81,8 @@ struct StateSlot {
   Tensor layout;
   /// Its weight is on a GPU, and it is in pinned host memory.
   bool is_offloaded = false;
+  /// What `state_dtype` asks for, which may be coarser than its `encoding`.
+  Encoding asked = Encoding::full;
 
   /// Whether its axes are its weight's, so that it is sharded with that.
   bool follows_weight() const {

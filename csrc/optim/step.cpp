@@ -13,7 +13,7 @@ using namespace detail;
 namespace {
 
 void bind_parameter(Engine& engine, Checker& check, std::size_t i, const Parameter& param,
-                    const Tensor& grad) {
+                    const Tensor& grad, GroupHandle group) {
   // The engine checks everything else about a view.
   const auto formed = [&](Name name, const Tensor& tensor) -> const Tensor& {
     if (tensor.strides.size() != tensor.shape.size()) check.valid(name, tensor);
@@ -22,7 +22,7 @@ void bind_parameter(Engine& engine, Checker& check, std::size_t i, const Paramet
   ParameterRecord& record = engine.record(i);
   engine.bind(record.weight, formed({"params", i}, param.value));
   engine.bind_gradient(record.grad, formed({"grads", i}, grad));
-  engine.select(check, i, static_cast<std::uint32_t>(param.group));
+  engine.select(check, i, group);
   for (std::size_t k = 0; k < record.state.size(); ++k) {
     const StateSlot& slot = (*record.slots)[k];
     const std::optional<Tensor>* given = member_for(param, slot);
@@ -63,8 +63,9 @@ void step_any(const Schema& schema, std::span<const Parameter> params,
   if (!engine) engine = std::make_shared<Engine>();
 
   engine->begin();
+  std::vector<GroupHandle> handles(groups.size());
   for (std::size_t g = 0; g < groups.size(); ++g)
-    engine->add_group(groups[g], group_label(g, groups.size()));
+    handles[g] = engine->add_group(groups[g], group_label(g, groups.size()));
   if (groups.empty()) engine->add_group(schema.defaults());  // Some rule must report the step.
   for (std::size_t i = 0; i < params.size(); ++i) {
     if (!params[i].grad && !is_switch(part)) {
@@ -72,7 +73,7 @@ void step_any(const Schema& schema, std::span<const Parameter> params,
       engine->select_idle(i);
     } else if (params[i].group < groups.size()) {
       bind_parameter(*engine, check, i, params[i],
-                     is_switch(part) ? params[i].value : *params[i].grad);
+                     is_switch(part) ? params[i].value : *params[i].grad, handles[params[i].group]);
     } else {
       check.fail({"params", i, "group"}, "must be below " + std::to_string(groups.size()) +
                                              ", got " + std::to_string(params[i].group));

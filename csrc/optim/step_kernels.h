@@ -11,7 +11,6 @@ namespace optimcore::detail {
 struct ParameterMetadata {
   std::int64_t* count;  ///< Null if the step leaves it alone.
   std::uint32_t group;
-  std::uint32_t position;
 };
 
 /// The same for `Compressed` storage.
@@ -96,10 +95,9 @@ struct PrepareStep : Decision {
     const auto& options = groups.options[param.group];
     const CompressedMetadata<Rule>& stored = compressed_metadata[entry];
     const std::uint32_t* words = noise_words;
-    const std::uint64_t key = words != nullptr
-                                  ? noise_key(std::uint64_t{words[1]} << 32 | words[0], t,
-                                              param.position, words[2 + entry])
-                                  : noise_key(seed, t, param.position, stored.first_index);
+    const std::uint64_t key =
+        words != nullptr ? noise_key(std::uint64_t{words[1]} << 32 | words[0], t, words[2 + entry])
+                         : noise_key(seed, t, stored.first_index);
     compressed[entry] = {
         stored.scales,
         stored.index_strides_at != 0 ? stride_table + stored.index_strides_at : nullptr, key,

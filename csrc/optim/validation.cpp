@@ -104,7 +104,7 @@ ClipDecision checked_clip(Checker& check, const StepOptions& options) {
   }
   if (options.skip_if) clip.skip_if = check.scalar({"skip_if"}, *options.skip_if, kLimit);
   clip.max_norm = options.max_grad_norm.value_or(kInfinity);
-  check.number({"max_grad_norm"}, clip.max_norm.value, kLimit);
+  check.number({"max_grad_norm"}, clip.max_norm.value, kMaxGradNorm);
   clip.skip_nonfinite = options.skip_nonfinite;
   return clip;
 }

@@ -9,9 +9,9 @@
 
 namespace optimcore::detail {
 
-/// A product whose `beta` multiplies an `addend` that is laid out as `out` is. On CUDA all are
-/// float16 or float64, and each stride but the unit one is a multiple of `kRowAlignment` elements.
-/// Exactly one of `left` and `right` is transposed.
+/// A product whose `beta` multiplies an `addend` that is laid out as `out` is. On CUDA each stride
+/// but the unit one is a multiple of `kRowAlignment` elements. Exactly one of `left` and `right` is
+/// transposed.
 struct Product : MatrixProduct {
   std::optional<Tensor> addend;
 };

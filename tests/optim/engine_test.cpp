@@ -12,13 +12,13 @@ namespace detail = oc::detail;
 namespace {
 
 template <class Options>
-std::uint32_t add_group(detail::Engine& engine, const Options& options) {
+detail::GroupHandle add_group(detail::Engine& engine, const Options& options) {
   return engine.add_group({detail::schema_of(options), options});
 }
 
 /// For a float32 weight under a rule with at most two moments.
 void select(detail::Engine& engine, detail::Checker& check, std::size_t position,
-            std::uint32_t group, const Weight& weight) {
+            detail::GroupHandle group, const Weight& weight) {
   detail::ParameterRecord& record = engine.record(position);
   engine.bind(record.weight, weight.value.view());
   engine.bind_gradient(record.grad, weight.grad.view());

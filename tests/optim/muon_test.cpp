@@ -4,28 +4,6 @@ using namespace test;
 
 namespace {
 
-/// For float32.
-void multiply(const oc::MatrixProduct& product) {
-  const auto at = [](const oc::Tensor& stack, auto matrix, auto row, auto column) -> float& {
-    const auto& s = stack.strides;
-    return static_cast<float*>(stack.data)[(matrix * s[0] + row * s[1] + column * s[2]) / 4];
-  };
-  const auto& [out, left, right, alpha, beta, symmetric] = product;
-  for (std::int64_t i = 0; i < out.size(); ++i) {
-    const std::int64_t rows = out.shape[1], columns = out.shape[2];
-    const std::int64_t m = i / (rows * columns), r = i / columns % rows, c = i % columns;
-    double sum = 0;
-    for (std::int64_t k = 0; k < left.shape[2]; ++k) sum += at(left, m, r, k) * at(right, m, k, c);
-    at(out, m, r, c) = alpha * sum + (beta != 0 ? beta * at(out, m, r, c) : 0);
-  }
-}
-
-oc::Context with_products() {
-  oc::Context context;
-  context.multiply = multiply;
-  return context;
-}
-
 /// What the default iteration makes of a singular value.
 double iterated(double x) {
   for (int i = 0; i < 5; ++i) x = 3.4445 * x - 4.775 * std::pow(x, 3) + 2.0315 * std::pow(x, 5);
@@ -84,4 +62,17 @@ TEST_CASE("muon refuses what it cannot do") {
     CHECK(throws<oc::ValueError>("context.multiply must be set", [&] { step_with({}); }));
   CHECK(throws<oc::ValueError>("needs whole matrices", [&] { step_with(with_other_rank({1})); }));
   CHECK(near(weight, {1, 2}));
+}
+
+TEST_CASE("each of Muon's groups steps at its own rate") {
+  const Array<float> fast{0, 0, 0, 0}, slow{0, 0, 0, 0}, grad{1, 0, 0, 1};
+  const std::vector<oc::MuonOptions> groups = {{.lr = 1}, {.lr = 0.001}};
+  oc::Muon optimizer(std::vector{fast.view({2, 2}), slow.view({2, 2})}, groups,
+                     std::vector<std::size_t>{0, 1}, with_products());
+  optimizer.step(std::vector{grad.view({2, 2}), grad.view({2, 2})});
+  CHECK(fast.values()[0] < -0.5);
+  CHECK(slow.values()[0] == doctest::Approx(0.001 * fast.values()[0]).scale(0));
+  CHECK(throws<oc::ValueError>("std::nullopt", [&] {
+    optimizer.step(std::vector{grad.view({2, 2}), grad.view({2, 2})}, {.max_grad_norm = 0});
+  }));
 }

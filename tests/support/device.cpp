@@ -15,6 +15,22 @@ namespace {
 constexpr int kSkipped = 77;
 oc::Device chosen;
 
+template <class T>
+void multiply(const oc::MatrixProduct& product) {
+  const auto at = [](const oc::Tensor& stack, auto matrix, auto row, auto column) -> T& {
+    const auto& s = stack.strides;
+    return static_cast<T*>(stack.data)[(matrix * s[0] + row * s[1] + column * s[2]) / sizeof(T)];
+  };
+  const auto& [out, left, right, alpha, beta, symmetric] = product;
+  for (std::int64_t i = 0; i < out.size(); ++i) {
+    const std::int64_t rows = out.shape[1], columns = out.shape[2];
+    const std::int64_t m = i / (rows * columns), r = i / columns % rows, c = i % columns;
+    double sum = 0;
+    for (std::int64_t k = 0; k < left.shape[2]; ++k) sum += at(left, m, r, k) * at(right, m, k, c);
+    at(out, m, r, c) = alpha * sum + (beta != 0 ? beta * at(out, m, r, c) : 0);
+  }
+}
+
 }  // namespace
 
 oc::Device device() { return chosen; }
@@ -38,6 +54,14 @@ void copy(void* to, const void* from, std::size_t bytes) {
   }
 #endif
   std::memcpy(to, from, bytes);
+}
+
+oc::Context with_products() {
+  oc::Context context;
+  context.multiply = [](const oc::MatrixProduct& product) {
+    (product.out.dtype == oc::DType::float64 ? multiply<double> : multiply<float>)(product);
+  };
+  return context;
 }
 
 oc::Context with_other_rank(const std::vector<double>& totals) {

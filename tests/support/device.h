@@ -78,6 +78,9 @@ struct Weight {
   }
 };
 
+/// A context with plain loops for the CPU's matrix products.
+oc::Context with_products();
+
 /// A context whose reduce hook adds what another rank would contribute.
 oc::Context with_other_rank(const std::vector<double>& totals);
 

@@ -53,7 +53,12 @@ def prodigy(
     d_coef=1.0,
     growth_rate=np.inf,
     slice_p=1,
+    each=None,
 ):
+    """`each` has every weight's options, if its group has its own."""
+    common = {"eps": eps, "weight_decay": weight_decay, "slice_p": slice_p}
+    each = each or dict.fromkeys(g, common | {"safeguard_warmup": safeguard_warmup})
+
     def sampled(x):
         return x.reshape(-1)[::slice_p] if slice_p > 1 else x
 
@@ -63,6 +68,8 @@ def prodigy(
         lr *= np.sqrt(1 - betas[1] ** k) / (1 - betas[0] ** k)
     numerator, denominator, m = beta3 * group.get("d_numerator", 0), 0, {}
     for i in g:
+        weight_decay, slice_p = each[i]["weight_decay"], each[i]["slice_p"]
+        safeguard_warmup = each[i]["safeguard_warmup"]
         own, grad = s[i], g[i] + (0 if decouple else weight_decay) * p[i]
         m[i] = betas[0] * own.get("exp_avg", 0) + (1 - betas[0]) * d * grad
         own.update({"exp_avg": m[i]} if betas[0] else {})
@@ -80,6 +87,7 @@ def prodigy(
     new = min(d_max, growth_rate * (max(d, d_hat) if d == d0 else d))
     group.update(d=new, d_max=d_max, d_hat=d_hat, d_numerator=numerator, d_denom=denominator, k=k)
     for i in g:
+        eps, weight_decay = each[i]["eps"], each[i]["weight_decay"]
         u = m[i] * (1 if betas[0] else new / d) / (np.sqrt(s[i]["exp_avg_sq"]) + new * eps)
         p[i] = p[i] - d * lr * (u + decouple * weight_decay * p[i])
 

@@ -45,8 +45,12 @@ def step_matrices(
     split=1,
     normuon_beta=None,
     cautious_decay=False,
+    transposed=False,
     **iteration,
 ):
+    if transposed:
+        options = momentum, nesterov, adjust_lr_fn, split, normuon_beta, cautious_decay
+        return _step_transposes(p, g, s, lr, weight_decay, batch_axes, *options, **iteration)
     m = s["momentum_buffer"] = momentum * s.get("momentum_buffer", 0) + (1 - momentum) * g
     per_row = p.shape[: batch_axes + 1] + (1,) * (p.ndim - batch_axes - 1)
     if normuon_beta is not None:
@@ -69,3 +73,27 @@ def step_matrices(
             update[box] = lr_factor(adjust_lr_fn, *x.shape) * x.reshape(update[box].shape)
     decays = p * update >= 0 if cautious_decay else 1
     return p * (1 - lr * weight_decay * decays) - lr * update
+
+
+def _step_transposes(p, g, s, lr, weight_decay, batch_axes, *options, **iteration):
+    """Steps the matrices that have each weight's flattened columns as their rows."""
+    batch, columns = p.shape[:batch_axes], p.shape[batch_axes + 1 :]
+    if not isinstance(options[3], int):
+        options = (
+            *options[:3],
+            [n * np.prod(columns[1:], dtype=int) for n in options[3]],
+            *options[4:],
+        )
+
+    def there(x):
+        return x.reshape(*batch, x.shape[batch_axes], np.prod(columns, dtype=int)).swapaxes(-1, -2)
+
+    def back(x):
+        return x.swapaxes(-1, -2).reshape(*batch, x.shape[-1], *columns)
+
+    own = {name: there(value) for name, value in s.items() if "momentum" in name}
+    new = step_matrices(
+        there(p), there(g), own, lr, weight_decay, batch_axes, *options, **iteration
+    )
+    s.update({name: back(value) for name, value in own.items()})
+    return back(new)

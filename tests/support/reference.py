@@ -86,6 +86,28 @@ def adafactor(p, g, s, t, lr=1e-2, beta2_decay=-0.8, eps=(None, 1e-3), d=1.0, we
     return p * (1 - lr * weight_decay) - size * u / max(1, norm(u) / u.size**0.5 / d)
 
 
+def transformers_adafactor(p, g, s, t, lr, eps, clip_threshold, decay_rate, beta1, **options):
+    def moved(name, mean):
+        s[name] = (1 - t**decay_rate) * s.get(name, 0) + t**decay_rate * mean
+        return s[name]
+
+    square = g**2 + eps[0]
+    if p.ndim < 2:
+        v = moved("variance", square)
+    else:
+        r = moved("row_var", square.mean(-1, keepdims=True))
+        v = r * moved("col_var", square.mean(-2, keepdims=True)) / r.mean(-2, keepdims=True)
+    if options["relative_step"]:
+        lr = min(1e-6 * t if options["warmup_init"] else 1e-2, t**-0.5)
+    if options["scale_parameter"]:
+        lr *= max(norm(p) / p.size**0.5, eps[1])
+    u = g / np.sqrt(v)
+    u = lr * u / max(1, norm(u) / u.size**0.5 / clip_threshold)
+    if beta1 is not None:
+        u = s["exp_avg"] = beta1 * s.get("exp_avg", 0) + (1 - beta1) * u
+    return p * (1 - lr * options["weight_decay"]) - u
+
+
 def sgd(p, g, s, t, lr=1e-3, momentum=0.0, dampening=0.0, weight_decay=0.0, nesterov=False):
     g = g + weight_decay * p
     if momentum:
@@ -192,7 +214,7 @@ def muon(
     return step_matrices(p, g, s, lr, weight_decay, batch_axes, **others)
 
 
-#: transformers' Adafactor has no plain class, and is compared with the original.
+#: transformers' Adafactor has no plain class.
 RULES = {
     name: for_one_weight(LISTWISE[name]) if name in LISTWISE else globals()[name.lower()]
     for name in oc._core.schemas
@@ -265,6 +287,8 @@ CONFIGS = [
     ("Muon", {"batch_axes": 1, "split": (1, 3), "adjust_lr_fn": "spectral_unclamped"}),
     ("Muon", {"batch_axes": 0, "ns_coefficients": [(3, -4, 2), (2, -1.5, 0.5)], "ema_decay": 0.5}),
     ("Muon", {"batch_axes": 1, "normuon_beta": 0.5, "cautious_decay": True, "weight_decay": 0.01}),
+    ("Muon", {"batch_axes": 0, "transposed": True, "normuon_beta": 0.5}),
+    ("Muon", {"batch_axes": 1, "transposed": True, "adjust_lr_fn": "spectral_unclamped"}),
     ("Muon", {"lr": 0.01, "use_muon": False}),
     ("AdEMAMix", {"betas": (0.5, 0.7, 0.9), "alpha": 2, "eps": 0.01, "weight_decay": 0.3}),
     ("AdEMAMix", {"betas": (0.5, 0.9, 0.95), "t_alpha": 5, "t_beta3": 7, "maximize": True}),

@@ -98,7 +98,7 @@ def train_jax(tx, params, state, steps):
 
     for step in steps:
         grads = {key: values(step).astype(p.dtype) for key, p in params.items()}
-        params, state = tx.apply(grads, state, params)
+        params, state = tx.step(params, state, grads)
     return jax.tree.map(np.asarray, (params, state))
 
 

@@ -2,10 +2,10 @@
 #include "bindings/python/bind.h"
 #include "bindings/python/call.h"
 #include "bindings/python/values.h"
-#include "core/backend.h"
+#include "core/executor.h"
 #include "core/layout.h"
+#include "grad/total_weight.h"
 #include "optimcore/batches.h"
-#include "optimcore/clipping.h"
 
 namespace optimcore::bindings {
 namespace {
@@ -29,11 +29,11 @@ class Accumulator {
       owners_.push_back(sum.array);
       sums_.push_back(sum.tensor);
     }
+    total_ = call.empty(DType::float64, {2});
     clear(call);
   }
 
-  /// Returns the weight as a number.
-  double add(const py::object& root, const py::object& weight) {
+  void add(const py::object& root, const py::object& weight) {
     const Leaves leaves = tree_->match(root, std::string(kName) + ".add: grads");
     std::vector<std::size_t> present;
     Call call(
@@ -50,24 +50,32 @@ class Accumulator {
       sums.push_back(sums_[leaf]);
     }
     const double amount = read_number(call.check(), weight, {"weight"});
-    call.run([&](const Context& context) { accumulate_grads(grads, sums, amount, context); });
-    return amount;
+    call.run([&](const Context& context) {
+      accumulate_grads(grads, sums, amount, context);
+      const detail::Executor executor(call.device(), context);
+      executor.decide(detail::AddWeight{{}, total(), amount}, nullptr, 1);
+      is_captured_ = is_captured_ || executor.is_capturing();
+    });
+    has_weight_ = has_weight_ || amount > 0;
   }
 
-  py::object scaled(double factor) const {
+  py::object result(bool as_mean) const {
+    if (as_mean && !has_weight_ && !is_captured_)
+      throw py::value_error("GradAccumulator.mean: nothing with any weight has been added");
     Call call(kName, paths_in(tree_.get()));
     anchor(call);
     std::vector<Result> results;
     std::vector<Tensor> out;
     out.reserve(sums_.size());
     for (const Tensor& sum : sums_) out.push_back(results.emplace_back(call.empty(sum)).tensor);
-    call.run([&](const Context& context) { scale(sums_, out, factor, context); });
+    const double* factor = as_mean ? &total()->reciprocal : nullptr;
+    call.run([&](const Context& context) { detail::scale(sums_, out, 1, factor, context); });
     Leaves leaves;
     for (const Result& result : results) leaves.push_back(call.deliver(result));
     return tree_->rebuild(leaves);
   }
 
-  void reset() const {
+  void reset() {
     Call call(kName, paths_in(tree_.get()));
     anchor(call);
     clear(call);
@@ -77,16 +85,25 @@ class Accumulator {
   /// Puts a call in the parameters' library, and on the sums' device.
   void anchor(Call& call) const { call.adopt(tree_->leaves()[0], sums_[0].device); }
 
-  void clear(Call& call) const {
+  detail::TotalWeight* total() const {
+    return static_cast<detail::TotalWeight*>(total_.tensor.data);
+  }
+
+  void clear(Call& call) {
+    has_weight_ = false;
     call.run([&](const Context& context) {
       const detail::Backend backend(call.device(), context);
       for (const Tensor& sum : sums_) backend.fill_zero(sum.data, sum.size() * size_of(sum.dtype));
+      backend.fill_zero(total(), sizeof(detail::TotalWeight));
     });
   }
 
   std::shared_ptr<Tree> tree_;
   std::vector<py::object> owners_;
   std::vector<Tensor> sums_;
+  Result total_;
+  bool has_weight_ = false;
+  bool is_captured_ = false;  ///< A graph may then have added more than the host knows of.
   Workspace workspace_;
 };
 
@@ -96,7 +113,7 @@ void bind_accumulator(py::module_& module) {
   py::class_<Accumulator>(module, "Accumulator")
       .def(py::init<std::shared_ptr<Tree>>())
       .def("add", &Accumulator::add)
-      .def("scaled", &Accumulator::scaled)
+      .def("result", &Accumulator::result)
       .def("reset", &Accumulator::reset);
 }
 

@@ -26,7 +26,6 @@ ArrayKind classify(py::handle type) {
   if (!found.attr("unwrap").is_none()) kind.unwrap = found.attr("unwrap");
   kind.refusal = found.attr("refusal").cast<std::string>();
   kind.immutable = found.attr("immutable").cast<std::string>();
-  kind.caution = found.attr("caution").cast<std::string>();
   const auto library = kind.library.attr("name").cast<std::string>();
   kind.first_class = py::hasattr(kind.library, "allocator");
   kind.is_numpy = library == "numpy";

@@ -34,7 +34,6 @@ struct ArrayKind {
   py::object is_neg;         ///< For torch: whether a tensor is lazily negated.
   std::string refusal;       ///< If set, why the type cannot be read.
   std::string immutable;     ///< If set, why it cannot be written to.
-  std::string caution;       ///< If set, the warning for writing to it.
   bool first_class = false;  ///< Whether we know its allocator and its current stream.
   bool is_numpy = false;
   bool is_torch = false;

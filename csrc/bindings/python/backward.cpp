@@ -3,6 +3,7 @@
 
 #include "bindings/python/bind.h"
 #include "bindings/python/operands.h"
+#include "core/aliasing.h"
 #include "core/layout.h"
 #include "core/pinned.h"
 #include "grad/arrivals.h"
@@ -37,6 +38,20 @@ py::object measure_gradients(const py::list& grads, const py::object& reduce,
   return call.deliver(out);
 }
 
+/// Refuses memory that two of the tensors share, on any devices. `owners` has the position of each
+/// one's parameter, and `path_of` names a position.
+void check_disjoint(const std::string& operation, const py::list& tensors,
+                    const std::vector<std::size_t>& owners, const py::function& path_of) {
+  Call call(operation.c_str(), [&](std::size_t i) { return path_of(i).cast<std::string>(); });
+  std::vector<Tensor> views(tensors.size());
+  detail::AliasCheck aliasing(call.check(), views.size());
+  for (std::size_t i = 0; i < views.size(); ++i) {
+    call.read(tensors[i], Use::measure, {"params", owners.at(i)}, views[i]);
+    aliasing.write({"params", owners[i]}, views[i]);
+  }
+  aliasing.check_disjoint();
+}
+
 /// The same dense zeros twice: as the host sees them, and as that GPU does.
 std::pair<Buffer, Buffer> pinned_zeros(const std::vector<std::int64_t>& shape,
                                        const std::vector<std::int64_t>& strides,
@@ -55,6 +70,7 @@ std::pair<Buffer, Buffer> pinned_zeros(const std::vector<std::int64_t>& shape,
 
 void bind_backward(py::module_& module) {
   module.def("measure_gradients", &measure_gradients);
+  module.def("check_disjoint", &check_disjoint);
   module.def("pinned_zeros", &pinned_zeros, py::call_guard<WithoutGil>());
 }
 

@@ -21,10 +21,6 @@ py::tuple strides_in_elements(const Tensor& tensor) {
   return tuple;
 }
 
-void warn(const std::string& message) {
-  if (PyErr_WarnEx(PyExc_UserWarning, message.c_str(), 2) != 0) throw py::error_already_set();
-}
-
 Call::Call(const char* operation, Paths paths, Workspace* workspace)
     : check_(operation, context_), paths_(std::move(paths)) {
   context_.workspace = workspace;
@@ -69,7 +65,6 @@ const ArrayKind& Call::resolve(py::handle& array, Use use, Name name) {
   if (!kind.refusal.empty()) check_.fail<TypeError>(name, kind.refusal);
   if (use == Use::write || use == Use::rescale) {
     if (!kind.immutable.empty()) check_.fail(name, "cannot be written to: " + kind.immutable);
-    if (!kind.caution.empty()) warn(kind.caution);
     note_write(array, kind);
   }
   if (kind.unwrap) {

@@ -104,8 +104,6 @@ class Call {
   std::optional<Name> shard_;
 };
 
-void warn(const std::string& message);
-
 py::tuple to_tuple(const Dims& dims);
 py::tuple strides_in_elements(const Tensor& tensor);
 

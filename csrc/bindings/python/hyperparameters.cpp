@@ -90,7 +90,7 @@ StepOptions read_shared(const Checker& check, py::handle values) {
   StepOptions options;
   if (const py::object limit = values[kKeys[0]]; !limit.is_none()) {
     options.max_grad_norm = read_number(check, limit, {"max_grad_norm"});
-    check.number({"max_grad_norm"}, *options.max_grad_norm, detail::kLimit);
+    check.number({"max_grad_norm"}, *options.max_grad_norm, detail::kMaxGradNorm);
   }
   options.skip_nonfinite = read_flag(check, py::object(values[kKeys[1]]), {"skip_nonfinite"});
   const py::object seed = values[kKeys[2]];
@@ -113,11 +113,13 @@ py::list describe(const detail::Slots& slots) {
   py::list described;
   for (const detail::StateSlot& slot : slots) {
     const detail::SlotSpec& spec = slot.spec;
+    const DType asked = detail::dispatch_encoding(slot.asked, []<class E>(E) { return E::kDType; });
     described.append(
         py::make_tuple(spec.name, torch_key(slot), kRoles.at(static_cast<std::size_t>(slot.role)),
                        detail::to_text(slot.layout.dtype), to_tuple(slot.layout.shape),
                        strides_in_elements(slot.layout), spec.initial, spec.used_if.has_value(),
-                       spec.compressible, spec.square, spec.from_first_step,
+                       detail::to_text(slot.asked == slot.encoding ? slot.layout.dtype : asked),
+                       spec.square, spec.from_first_step, spec.is_tied_to_count(),
                        slot.role == detail::Role::moment ? detail::scales_name(slot.number) : "",
                        slot.follows_weight(), summed_axes(slot), slot.is_offloaded));
   }

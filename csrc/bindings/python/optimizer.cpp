@@ -35,8 +35,7 @@ class PlainOptimizer {
       added.push_back(checked_group(call, schema_, values,
                                     detail::group_label(g, groups_.size() + groups.size()),
                                     OtherKeys::refused));
-      if (const char* caveat = schema_.caveat(added.back()))
-        warn(std::string(schema_.name) + ": " + caveat);
+      added.back().check_agreement(call.check(), g, groups_.empty() ? added[0] : groups_[0]);
     }
     std::vector<std::shared_ptr<const detail::Slots>> slots;
     std::vector<Parameter> params;
@@ -44,6 +43,7 @@ class PlainOptimizer {
     for (std::size_t i = 0; i < weights.size(); ++i) {
       const Hyperparameters& group = added.at(membership.at(i) - groups_.size());
       group.check_shape(call.check(), params_.size() + i, weights[i].shape);
+      group.check_dtype(call.check(), params_.size() + i, weights[i].dtype);
       const auto& last = slots.emplace_back(adapter_.engine.slots_for(group, weights[i]))->back();
       params.push_back({membership[i], weights[i].dtype, {}});
       if (last.role != Role::average) continue;
@@ -100,29 +100,29 @@ class PlainOptimizer {
     engine.begin();
     Hyperparameters common = schema_.defaults();
     read_group(call, common, defaults, Name::kWhole, OtherKeys::refused);
-    std::unordered_map<std::size_t, std::uint32_t> numbers;  // The engine's, for each group.
+    std::unordered_map<std::size_t, detail::GroupHandle> handles;
     const auto add_group = [&](std::size_t g) {
       Hyperparameters group = common;
       for (const py::handle values : py::list(groups[g]))
         read_group(call, group, values, g, OtherKeys::refused);
       const std::size_t label = detail::group_label(g, groups.size());
-      return numbers.emplace(g, engine.add_group(group, label)).first;
+      return handles.emplace(g, engine.add_group(group, label)).first;
     };
     for (std::size_t g = 0; schema_.has_group_state && g < groups_.size(); ++g) {
       add_group(g);
       for (std::size_t k = 0; CachedTensor& cached : engine.group_state(g))
         engine.bind(cached, state_.tensor(params_.size() + g, k++));
     }
-    if (present.empty() && numbers.empty()) engine.add_group(common);
-    auto number = numbers.end();
+    if (present.empty() && handles.empty()) engine.add_group(common);
+    auto handle = handles.end();
     DType norm_dtype = DType::float32;
     std::size_t next = 0;
     for (const auto& [i, grad] : present) {
       while (measures && next++ < i) engine.select_idle(next - 1);
       const std::size_t g = params_[i].group;
-      if (number == numbers.end() || number->first != g) number = numbers.find(g);
-      if (number == numbers.end()) number = add_group(g);
-      select(call, i, grad, number->second);
+      if (handle == handles.end() || handle->first != g) handle = handles.find(g);
+      if (handle == handles.end()) handle = add_group(g);
+      select(call, i, grad, handle->second);
       if (params_[i].dtype == DType::float64) norm_dtype = DType::float64;
     }
 
@@ -245,7 +245,7 @@ class PlainOptimizer {
     return weights;
   }
 
-  void select(Call& call, std::size_t i, py::handle grad, std::uint32_t group) {
+  void select(Call& call, std::size_t i, py::handle grad, detail::GroupHandle group) {
     const py::handle leaf = tree_->leaves()[i];
     ParameterRecord& record = adapter_.engine.record(i);
     adapter_.bind(call, record.weight, leaf, Use::write, {"params", i});

@@ -66,25 +66,30 @@ py::list slots(const Schema& schema, const py::dict& values, const std::vector<s
   return describe(detail::slots_for(group.for_shape(weight.shape).declaration(), weight));
 }
 
-detail::StateDeclaration declaration_for(const Schema& schema, const py::dict& values) {
+Hyperparameters unchecked_group(const Schema& schema, const py::dict& values) {
   Call call(schema.name);
   Hyperparameters group = schema.defaults();
   read_group(call, group, values, Name::kWhole, OtherKeys::ignored);
-  return group.declaration();
+  return group;
 }
 
 py::list group_slots(const Schema& schema, const py::dict& values) {
-  return describe(detail::group_slots_for(declaration_for(schema, values), {}));
+  return describe(detail::group_slots_for(unchecked_group(schema, values).declaration(), {}));
 }
 
-/// Of the rule's own slots, whether or not these options use them.
-std::vector<std::string> state_names(const Schema& schema, const py::dict& values) {
-  const detail::StateDeclaration declaration = declaration_for(schema, values);
-  std::vector<std::string> names;
-  for (const auto* specs : {&declaration.moments, &declaration.statistics}) {
-    for (const detail::SlotSpec& spec : *specs) names.emplace_back(spec.name);
+/// The slots of the rule and of its fallback, whether or not these options use them. Each name has
+/// whether they do, and whether the slot is tied to the count.
+py::dict declared_slots(const Schema& schema, const py::dict& values) {
+  const Hyperparameters group = unchecked_group(schema, values);
+  py::dict found;
+  for (const Hyperparameters& each : {group, schema.fallback ? group.fallback() : group}) {
+    const detail::StateDeclaration declaration = each.declaration();
+    for (const auto* specs : {&declaration.moments, &declaration.statistics}) {
+      for (const detail::SlotSpec& spec : *specs)
+        found[spec.name] = std::pair(spec.is_used(), spec.is_tied_to_count());
+    }
   }
-  return names;
+  return found;
 }
 
 /// int16 values stand for the bits of bfloat16, which numpy lacks.
@@ -110,12 +115,13 @@ void bind_schema(py::module_& module) {
       .def_readonly("needs_whole_tensors", &Schema::needs_whole_tensors)
       .def_readonly("needs_all_tensors", &Schema::needs_all_tensors)
       .def_readonly("has_group_state", &Schema::has_group_state)
+      .def_readonly("shared_options", &Schema::shared_options)
       .def("group_slots", &group_slots)
       .def("defaults", &defaults_of)
       .def("pack", &pack)
       .def("packed_places", &packed_places)
       .def("slots", &slots)
-      .def("state_names", &state_names);
+      .def("declared_slots", &declared_slots);
   py::enum_<detail::Part>(module, "Part")
       .value("whole", detail::Part::whole)
       .value("early", detail::Part::early)

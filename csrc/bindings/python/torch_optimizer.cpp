@@ -51,24 +51,28 @@ class TorchOptimizer {
   }
 
   void check(const py::list& groups) const {
+    std::optional<Hyperparameters> first;
     std::optional<StepOptions> shared;
     for (std::size_t g = 0; g < groups.size(); ++g) {
       Call call(schema_.name);  // Each group's learning rate may be on a device of its own.
       Hyperparameters group = read(call, groups, g, shared);
       group.validate(call.check(), detail::group_label(g, groups.size()));
       least_compressed(call.check(), groups[g]);
-      if (const char* caveat = group.schema().caveat(group))
-        warn(std::string(schema_.name) + ": " + caveat);
+      if (!first) first = group;
+      group.check_agreement(call.check(), g, *first);
     }
   }
 
-  /// Refuses a parameter of the valid group `g` whose shape does not suit it.
-  void check_shapes(const py::list& groups, std::size_t g, std::size_t position) const {
+  /// Refuses a parameter of the valid group `g` whose shape or dtype does not suit it.
+  void check_weights(const py::list& groups, std::size_t g, std::size_t position) const {
     Call call(schema_.name, [&](std::size_t i) { return path_of(groups, i); });
     std::optional<StepOptions> shared;
     const Hyperparameters group = read(call, groups, g, shared);
     for (const py::handle param : py::list(groups[g][params_key_])) {
       const auto shape = param.attr("shape").cast<std::vector<std::int64_t>>();
+      const auto name = py::str(param.attr("dtype")).cast<std::string>();
+      if (const auto dtype = detail::dtype_named(name.substr(name.find('.') + 1)))
+        group.check_dtype(call.check(), position, *dtype);
       group.check_shape(call.check(), position++, Dims(shape));
     }
   }
@@ -171,7 +175,7 @@ class TorchOptimizer {
   struct OpenGroup {
     std::size_t position = Name::kWhole;
     std::int64_t least_compressed = 0;
-    std::uint32_t usual = 0, small = 0;  ///< The engine's groups for it.
+    detail::GroupHandle usual = {}, small = {};  ///< The engine's groups for it.
   };
 
   struct Step {
@@ -224,7 +228,7 @@ class TorchOptimizer {
   /// False if its learning rate is on another GPU.
   bool open_group(Step& step, std::size_t g) {
     if (schema_.has_group_state) {  // All are open already.
-      step.group = {g, 0, static_cast<std::uint32_t>(g)};
+      step.group = {g, 0, static_cast<detail::GroupHandle>(g)};
       return true;
     }
     Hyperparameters values = read(step.call, step.groups, g, step.shared);
@@ -361,10 +365,10 @@ class TorchOptimizer {
     return [&step](detail::Collective collective, std::span<const detail::Transfer> transfers) {
       const WithGil gil;
       py::list listed;
-      for (const auto& [position, owner, axis, local, whole] : transfers) {
+      for (const auto& [position, owner, axes, local, whole] : transfers) {
         const py::handle param = std::ranges::find(step.dtensors, position, &Row::position)->param;
         const auto ours = whole.data != nullptr ? std::optional(Buffer{{}, whole}) : std::nullopt;
-        listed.append(py::make_tuple(param, owner, axis, Buffer{{}, local}, ours));
+        listed.append(py::make_tuple(param, owner, axes, Buffer{{}, local}, ours));
       }
       if (collective == detail::Collective::sum)
         return void(call_with(helper("_exchange", "add_up"), listed));
@@ -389,7 +393,7 @@ void bind_torch_optimizer(py::module_& module) {
   py::class_<TorchOptimizer>(module, "TorchOptimizer")
       .def(py::init<const std::string&, py::object>())
       .def("check", &TorchOptimizer::check)
-      .def("check_shapes", &TorchOptimizer::check_shapes)
+      .def("check_weights", &TorchOptimizer::check_weights)
       .def("slots", &TorchOptimizer::slots)
       .def("step", &TorchOptimizer::step)
       .def("mark_unfitted", &TorchOptimizer::mark_unfitted)

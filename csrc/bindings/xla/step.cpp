@@ -99,7 +99,7 @@ class StepCall {
     traced_.noise_words = static_cast<const std::uint32_t*>(in_.next().data);
     if (measures) {
       options.grad_norm = number(1);
-      traced_.max_grad_norm = check_.scalar({"max_grad_norm"}, number(2), detail::kLimit);
+      traced_.max_grad_norm = check_.scalar({"max_grad_norm"}, number(2), detail::kMaxGradNorm);
     }
     engine_.begin();
     add_groups();
@@ -143,7 +143,8 @@ class StepCall {
       const auto [field, offset] = groups.at(given[0]).packed_number(given[1]);
       if (field == nullptr) throw ValueError("that hyperparameter cannot be traced");
       const Scalar value = check_.scalar({field->name}, number(given[2]), field->range);
-      traced_.options.push_back({engine_groups_[given[0]], offset, value});
+      traced_.options.push_back(
+          {static_cast<std::uint32_t>(engine_groups_[given[0]]), offset, value});
     }
   }
 
@@ -159,7 +160,7 @@ class StepCall {
 
   void select(std::int64_t* count, const Tensor* update, Reader<Tensor>& written) {
     const auto position = static_cast<std::size_t>(integers_.next());
-    const std::uint32_t group = engine_groups_.at(integers_.next());
+    const detail::GroupHandle group = engine_groups_.at(integers_.next());
     const auto axes = integers_.take(integers_.next());
     const auto whole_shape = integers_.take(integers_.next());
     detail::ParameterRecord& param = engine_.record(position);
@@ -201,7 +202,7 @@ class StepCall {
   Reader<Tensor> in_;
   Tensor numbers_;
   detail::Traced traced_;
-  std::vector<std::uint32_t> engine_groups_;
+  std::vector<detail::GroupHandle> engine_groups_;
 };
 
 }  // namespace

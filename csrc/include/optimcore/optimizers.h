@@ -36,7 +36,8 @@ struct Storage {
 };
 
 /// Adam, with weight decay added to the gradient.
-/// Moments: `exp_avg`, `exp_avg_sq` and, with `amsgrad`, `max_exp_avg_sq`.
+/// Moments: `exp_avg`, `exp_avg_sq` and, with `amsgrad`, `max_exp_avg_sq`. With `amsgrad` the last
+/// two are never coarser than bfloat16.
 struct AdamOptions {
   Scalar lr = 1e-3;
   std::array<double, 2> betas = {0.9, 0.999};
@@ -134,7 +135,7 @@ struct AdagradOptions {
 using Adagrad = Optimizer<AdagradOptions>;
 
 /// AdamW with a second, slow average of the gradient, of which `alpha` times is added to the first.
-/// Moments: `exp_avg`, `exp_avg_sq` and `exp_avg_slow`.
+/// Moments: `exp_avg`, `exp_avg_sq` and `exp_avg_slow`, which is never coarser than bfloat16.
 struct AdEMAMixOptions {
   Scalar lr = 1e-3;
   std::array<double, 3> betas = {0.9, 0.999, 0.9999};
@@ -149,7 +150,8 @@ struct AdEMAMixOptions {
 using AdEMAMix = Optimizer<AdEMAMixOptions>;
 
 /// AdamW that averages its iterates in place of a schedule. Evaluate it only after `switch_mode` or
-/// `Optimizer::eval`. Moments: `exp_avg_sq` and `z`, which is never compressed.
+/// `Optimizer::eval`. It refuses `WeightUpdate::nearest` for 16-bit weights.
+/// Moments: `exp_avg_sq` and `z`, which is never compressed.
 /// Group scalars: `k`, `weight_sum`, `lr_max` and `scheduled_lr`.
 struct AdamWScheduleFreeOptions {
   Scalar lr = 2.5e-3;
@@ -164,8 +166,8 @@ struct AdamWScheduleFreeOptions {
 };
 using AdamWScheduleFree = Optimizer<AdamWScheduleFreeOptions>;
 
-/// Adam that estimates its own step size `d`, from all weights together. The first group's `betas`,
-/// `beta3`, `decouple`, `use_bias_correction`, `d0`, `d_coef` and `growth_rate` hold for all, and
+/// Adam that estimates its own step size `d`, from all weights together. All groups must have the
+/// same `betas`, `beta3`, `decouple`, `use_bias_correction`, `d0`, `d_coef` and `growth_rate`, and
 /// each `lr` must be the same or 0.
 /// Moments: `exp_avg`, unless `betas[0]` is 0, and `exp_avg_sq`.
 /// Scalars: `s` and `p0`, in the weight's shape, or 1-d with every `slice_p`-th of its elements.
@@ -308,6 +310,8 @@ struct MuonOptions {
   RowSplit split = {};
   std::optional<double> normuon_beta = {};
   bool cautious_decay = false;
+  /// The weights are stored as [in, out]: the scale, `split` and NorMuon swap rows and columns.
+  bool transposed = false;
   bool maximize = false;
   Storage storage = {};
 };

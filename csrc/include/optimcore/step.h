@@ -65,7 +65,7 @@ struct Parameter {
 
 /// What holds for all parameters of a step. Results are written on the parameters' device.
 struct StepOptions {
-  /// Clip by the L2 norm of all gradients, after unscaling.
+  /// Clip by the L2 norm of all gradients, after unscaling. It must be above 0.
   std::optional<double> max_grad_norm = {};
   /// Change nothing if that norm is NaN or infinite.
   bool skip_nonfinite = false;
@@ -75,7 +75,7 @@ struct StepOptions {
   std::optional<Scalar> grad_norm = {};
   /// Change nothing unless this is zero.
   std::optional<Scalar> skip_if = {};
-  /// Rounding noise depends on this, on a parameter's position and step, and on an element's index.
+  /// Rounding noise depends on this, on a parameter's step, and on an element's index and value.
   std::uint64_t seed = 0;
 
   /// Receives the norm before clipping: 0-d, float32 or float64.

@@ -48,7 +48,7 @@ void choose_tiles(Stack& s, const TensorEntry<kPair>& grad, Device device) {
 
 Transfer sum_of(std::uint32_t position, std::size_t axis, double* values, std::int64_t count,
                 Device device) {
-  return {position, 0, axis, view(values, DType::float64, {count}, device), {}};
+  return {position, 0, std::uint64_t{1} << axis, view(values, DType::float64, {count}, device), {}};
 }
 
 }  // namespace

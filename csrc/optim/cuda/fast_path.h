@@ -50,19 +50,20 @@ inline constexpr int kFastMoments = [] {
   return count;
 }();
 
-/// A bit for each moment that `state_dtype` applies to.
+/// Each moment's coarsest encoding, in two bits. Device code cannot index a constant array.
 template <class Rule>
-inline constexpr unsigned kCompressibleMoments = [] {
+inline constexpr unsigned kCoarsestEncodings = [] {
   unsigned bits = 0;
   for (int k = 0; k < kMomentCount<Rule>; ++k)
-    bits |= Rule::moments({})[k].compressible ? 1U << k : 0;
+    bits |= static_cast<unsigned>(encoding_for(Rule::moments({})[k].coarsest)) << 2 * k;
   return bits;
 }();
 
 /// Of moment `k`, where the first has `first`.
 template <class Rule>
 constexpr Encoding fast_encoding(Encoding first, int k) {
-  return (kCompressibleMoments<Rule> >> k & 1U) != 0 ? first : Encoding::full;
+  const auto coarsest = static_cast<Encoding>(kCoarsestEncodings<Rule> >> 2 * k & 3U);
+  return first < coarsest ? first : coarsest;
 }
 
 template <class Rule, int kMix>

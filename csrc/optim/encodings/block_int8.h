@@ -33,7 +33,7 @@ struct BlockInt8Encoding {
     const Bits bits = as_bits(at.without_padding(x));
     // Infinity and NaN are levels like any other, once noise cannot carry a NaN into the sign.
     const Bits size = smaller(kSquare ? bits : bits & 0x7FFFFFFFU, Bits(0x7FC00000U));
-    const Bits level = (size + noise.draw(operand, kDropped)) >> kDropped;
+    const Bits level = (size + noise.draw(size, operand, kDropped)) >> kDropped;
     const auto encode = [](Bits own, Bits sign, Bits top) {
       const Bits zero = base<kSquare>(top);
       // Below the range a square stays at the least code, as something may be divided by it.

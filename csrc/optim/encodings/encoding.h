@@ -10,6 +10,7 @@
 
 namespace optimcore::detail {
 
+/// From the finest to the coarsest.
 enum class Encoding : std::uint8_t { full, bfloat16, block_int8 };
 
 /// In the precision of the arithmetic: float32, or float64 for float64 weights.

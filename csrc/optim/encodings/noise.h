@@ -19,26 +19,27 @@ OPTIMCORE_DEVICE_INLINE std::uint64_t with_first_index(std::uint64_t key,
   return (key >> 32 << 32) | static_cast<std::uint32_t>(key + first_index);
 }
 
-/// The key for one parameter, or a shard of it, in one step.
+/// The key for one step. It does not depend on the parameter, so copies of a weight round alike
+/// wherever they are listed. `first_index` is that of a shard's first element.
 OPTIMCORE_DEVICE_INLINE std::uint64_t noise_key(std::uint64_t seed, std::uint64_t step,
-                                                std::uint64_t position, std::uint32_t first_index) {
-  const std::uint64_t key =
-      scramble(scramble(scramble(seed + 0x9E3779B97F4A7C15U) + step) + position);
-  return with_first_index(key, first_index);
+                                                std::uint32_t first_index) {
+  return with_first_index(scramble(scramble(seed + 0x9E3779B97F4A7C15U) + step), first_index);
 }
 
-/// The noise of some elements in one step. Under a random key each draw is exactly uniform.
+/// The noise of some elements in one step. Adding the key's high half makes each draw exactly
+/// uniform. Squaring makes the difference of two elements' draws depend on the key's low half.
 template <class Bits>
 class Noise {
  public:
   OPTIMCORE_DEVICE_INLINE Noise(std::uint64_t key, Bits index) {
     const Bits x = (index + static_cast<std::uint32_t>(key)) * 0x9E3779B1U;
-    bits_ = x ^ (x >> 15) ^ static_cast<std::uint32_t>(key >> 32);
+    bits_ = x * x + static_cast<std::uint32_t>(key >> 32);
   }
 
-  /// A number below 2 to the `count`, and another for each `operand`.
-  OPTIMCORE_DEVICE_INLINE Bits draw(int operand, int count) const {
-    return bits_ * (0xC2B2AE35U + 0x4F1BBCDCU * operand) >> (32 - count);
+  /// A number below 2 to the `count`, for rounding the bits `value` of an `operand`. A hash of
+  /// those offsets it, so that tensors share noise only where their values are equal.
+  OPTIMCORE_DEVICE_INLINE Bits draw(Bits value, int operand, int count) const {
+    return (value * (0xC2B2AE35U + 0x4F1BBCDCU * operand) + bits_) >> (32 - count);
   }
 
  private:
@@ -48,7 +49,8 @@ class Noise {
 /// One of the two bfloat16 values around `x`, such that their mean is `x`.
 template <class V, class Rounding>
 OPTIMCORE_DEVICE_INLINE V round_to_bfloat(V x, const Rounding& noise, int operand) {
-  return as_floats((roundable_bits(x) + noise.draw(operand, 16)) & 0xFFFF0000U);
+  const auto bits = roundable_bits(x);
+  return as_floats((bits + noise.draw(bits, operand, 16)) & 0xFFFF0000U);
 }
 
 /// The same for float16.
@@ -56,7 +58,8 @@ template <class V, class Rounding>
 OPTIMCORE_DEVICE_INLINE V round_to_half(V x, const Rounding& noise, int operand) {
   // Subnormal values are lifted among the least normal ones, which have the same spacing.
   const V lift = select(abs(x) < 0x1p-14F, V(0x1p-14F), V(0));
-  const V size = as_floats((roundable_bits(abs(x) + lift) + noise.draw(operand, 13)) & 0xFFFFE000U);
+  const auto bits = roundable_bits(abs(x) + lift);
+  const V size = as_floats((bits + noise.draw(bits, operand, 13)) & 0xFFFFE000U);
   return as_floats(as_bits(size - lift) | (as_bits(x) & 0x80000000U));
 }
 

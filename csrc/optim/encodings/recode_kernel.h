@@ -24,7 +24,8 @@ struct Recode : Kernel {
  private:
   /// In place of noise, this rounds to nearest.
   struct Midpoint {
-    OPTIMCORE_DEVICE_INLINE std::uint32_t draw(int /*operand*/, int bits) const {
+    template <class Bits>
+    OPTIMCORE_DEVICE_INLINE std::uint32_t draw(Bits /*value*/, int /*operand*/, int bits) const {
       return 1U << (bits - 1);
     }
   };

@@ -19,6 +19,14 @@ Tensor as_dtype(const Tensor& direction, DType dtype) {
   return view(direction.data, dtype, direction.shape, direction.device);
 }
 
+/// A stack with a narrower dtype and the same strides in elements, at the start of its memory.
+Tensor narrowed(Tensor stack, DType dtype) {
+  for (std::int64_t& stride : stack.strides)
+    stride = stride / size_of(stack.dtype) * size_of(dtype);
+  stack.dtype = dtype;
+  return stack;
+}
+
 MatrixBox all_of(const Tensor& tensor) {
   MatrixBox box{tensor.shape, tensor.shape, 0, 0, 0, 0};
   std::fill_n(box.offset.begin(), box.offset.size(), 0);
@@ -109,21 +117,24 @@ void MuonBatch::Pieces::apply_results(const Executor& executor, const PieceTable
 
 MuonBatch::MuonBatch(const ScheduledBatch& scheduled, std::span<const Iteration> iterations,
                      std::span<const Muon::Options> groups, Scratch scratch)
-    : dtype_(scheduled.dtype) {
+    : dtype_(scheduled.dtype), result_dtype_(product_dtype(dtype_, scratch.device())) {
   std::vector<Staging> stagings;
   for (const StagedParameter& staged : scheduled.staged) {
     const MuonParameter& param = *staged.param;
     const Staging& own = stagings.emplace_back(staged.take_scratch(groups[param.group], scratch));
-    const Tensor result = as_dtype(own.local, dtype_);
+    const Tensor result = as_dtype(own.local, result_dtype_);
     if (result.size() > 0) staged_.add(param, all_of(result), own.local, result, 1);
     if (!staged.owner) continue;
     const int owner = *staged.owner;
-    const std::size_t rank = result.shape.size(), to_rows = Muon::row_axis(groups[param.group]) + 1;
-    gathers_.push_back({param.position, owner, rank, own.local, own.whole});
-    scatters_.push_back({param.position, owner, rank, result, as_dtype(own.whole, dtype_)});
+    constexpr std::uint64_t kAllAxes = ~std::uint64_t{0};
+    gathers_.push_back({param.position, owner, kAllAxes, own.local, own.whole});
+    scatters_.push_back(
+        {param.position, owner, kAllAxes, result, as_dtype(own.whole, result_dtype_)});
     if (!own.row_statistics) continue;
-    gathers_.push_back(
-        {param.position, owner, to_rows, *param.row_statistics, *own.row_statistics});
+    const Muon::Options& options = groups[param.group];
+    const std::uint64_t rows = std::uint64_t{1} << Muon::row_axis(options);
+    const std::uint64_t axes = options.transposed ? ~rows : 2 * rows - 1;
+    gathers_.push_back({param.position, owner, axes, *param.row_statistics, *own.row_statistics});
     scatters_.push_back(gathers_.back());
   }
 
@@ -134,6 +145,7 @@ MuonBatch::MuonBatch(const ScheduledBatch& scheduled, std::span<const Iteration>
     const ScheduledMatrix& matrix = scheduled.matrices[i];
     add_matrix(matrix, i, matrix.staged ? &stagings[*matrix.staged] : nullptr,
                groups[matrix.param->group]);
+    matrices_.pieces.back().input_scale = input_scale(iterations[matrix.kind.iteration]);
   }
 }
 
@@ -144,11 +156,17 @@ void MuonBatch::add_matrix(const ScheduledMatrix& matrix, std::size_t number,
   const Tensor direction = stored.shaped_like(source, box, iteration_.input(number));
   const Tensor result = stored.shaped_like(source, box, iteration_.result(number));
   const double lr_factor = Muon::lr_factor(options, box.rows, box.columns);
-  if (staging == nullptr) {
+  if (staging == nullptr && dtype_ == result_dtype_) {
     matrices_.add(*param, box, direction, result, lr_factor);
+  } else if (staging == nullptr) {
+    const Tensor copy =
+        stored.shaped_like(source, box, narrowed(iteration_.spare(number), result_dtype_));
+    matrices_.add(*param, box, direction, copy, lr_factor);
+    returns_.add({&result, &copy});
+    return_factors_.push_back(1);
   } else {
     matrices_.add_staged(*param, source, direction);
-    const Tensor destination = box.in(as_dtype(staging->whole, dtype_));
+    const Tensor destination = box.in(as_dtype(staging->whole, result_dtype_));
     returns_.add({&result, &destination});
     return_factors_.push_back(lr_factor);
   }
@@ -157,9 +175,10 @@ void MuonBatch::add_matrix(const ScheduledMatrix& matrix, std::size_t number,
   const Tensor& statistics =
       *(staging != nullptr ? staging->row_statistics : param->row_statistics);
   const Tensor& x = iteration_.result(number);
-  rows_.list.add({&x}, AxisOrder(x), {stored.rows, stored.columns}, stored.is_transposed);
+  rows_.list.add({&x}, AxisOrder(x), {stored.rows, stored.columns},
+                 stored.is_transposed != options.transposed);
   rows_.pieces.push_back(
-      {param->entry, 0, 0, 0, 1, static_cast<double*>(statistics.data) + box.first_row});
+      {param->entry, 0, 0, 0, 1, static_cast<double*>(statistics.data) + box.first_output});
   rows_.in_scratch.push_back(statistics.data != param->row_statistics->data);
 }
 
@@ -217,8 +236,8 @@ void MuonBatch::run(Executor& executor, const PrepareStep<Muon>& prepared,
     matrices_.write_directions(executor, matrices, sums_.per_entry);
     iteration_.run(executor, *multiplier_);
     if (!rows_.pieces.empty()) scale_rows(executor, matrices);
-    matrices_.apply_results(executor, matrices);
     executor.map(Scale{{}, {return_factors_on_device_}, false}, return_pass_, Order::forwards);
+    matrices_.apply_results(executor, matrices);
   }
 
   if (!scatters_.empty()) exchange(Collective::scatter, scatters_);

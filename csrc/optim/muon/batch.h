@@ -60,7 +60,8 @@ class MuonBatch {
                   const Muon::Options& options);
   void scale_rows(const Executor& executor, PieceTables tables) const;
 
-  DType dtype_;
+  DType dtype_;         ///< Of the iteration.
+  DType result_dtype_;  ///< What `ApplyResult` reads.
   std::optional<Multiplier> multiplier_;
   NewtonSchulz iteration_;
   Pieces staged_, matrices_;
@@ -68,7 +69,8 @@ class MuonBatch {
   Sums sums_{};
   Rows rows_;
 
-  /// From the results of staged matrices back to their tensors, with their factors on `lr`.
+  /// Copies of results: those of staged matrices back to their tensors, with their factors on
+  /// `lr`, and any others that do not have `result_dtype_` yet.
   TensorList<kPair> returns_;
   std::vector<double> return_factors_;
   Pass<kPair> return_pass_{};

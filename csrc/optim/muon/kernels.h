@@ -20,6 +20,7 @@ struct Piece {
   std::int64_t first_block;        ///< Of int8 momentum.
   double lr_factor;
   double* row_statistics;
+  double input_scale = 1;  ///< See optim/muon/newton_schulz.h.
 };
 
 /// What `PrepareStep` knows about each piece's parameter.
@@ -109,7 +110,8 @@ struct FindNormalizers : Decision {
   double* sums;
 
   OPTIMCORE_DEVICE_INLINE void operator()(double /*total*/, std::uint32_t entry) const {
-    sums[entry] = Muon::normalizer(tables.options(entry), sums[entry]);
+    sums[entry] =
+        tables.pieces[entry].input_scale * Muon::normalizer(tables.options(entry), sums[entry]);
   }
 };
 

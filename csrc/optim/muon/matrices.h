@@ -12,7 +12,11 @@ struct MatrixBox {
   Dims offset, shape;
   int row_axis;
   std::int64_t rows, columns;
-  std::int64_t first_row;  ///< Counted through all of the tensor's matrices.
+  /// Its outputs are its rows, or its columns if the weight is `transposed`. They are counted
+  /// through all of the tensor's matrices.
+  std::int64_t first_output;
+  /// NorMuon has a statistic for each column, so the columns must stay in row-major order.
+  bool keeps_column_order = false;
 
   /// The same part of any tensor of that shape.
   Tensor in(Tensor tensor) const;

@@ -44,6 +44,13 @@ std::array<Tensor, 4> gram_stacks(const MatrixKind& kind, std::int64_t count, DT
   return stacks;
 }
 
+/// By how much all the steps together multiply a small singular value.
+double total_gain(const Iteration& iteration) {
+  double gain = 1;
+  for (const auto& step : iteration) gain *= std::abs(step[0]);
+  return gain;
+}
+
 bool is_tall(const Tensor& stack) { return stack.shape[1] > stack.shape[2]; }
 
 }  // namespace
@@ -53,6 +60,14 @@ Iteration iteration_of(const Muon::Options& options) {
   if (!each.empty()) return {each.begin(), each.end()};
   Iteration same(options.ns_steps, options.ns_coefficients.every_step);
   return same;
+}
+
+// Singular values stay below 2, so 2^14 leaves a factor of two to float16's largest number.
+double input_scale(const Iteration& iteration) { return total_gain(iteration) > 1e3 ? 0x1p14 : 1; }
+
+// With the usual coefficients, this bound lies between 15 and 16 steps.
+DType iteration_dtype(const Iteration& iteration, DType weight, Device device) {
+  return total_gain(iteration) > 2e8 ? compute_dtype(weight) : product_dtype(weight, device);
 }
 
 std::size_t NewtonSchulz::bytes_for(const MatrixKind& kind, DType dtype, Device device) {
@@ -77,22 +92,25 @@ NewtonSchulz::NewtonSchulz(std::span<const MatrixKind> matrices,
     }
     const std::vector<Stack> inputs = stacks;
     const std::array<Tensor, 4> grams = gram_stacks(first, sharing, dtype, scratch);
+    const double scale = input_scale(iterations[first.iteration]);
     std::size_t stage = 0;
     for (Steps steps = iterations[first.iteration]; !steps.empty();) {
       const std::size_t length = first.is_oblong() ? run_length(steps, stage == 0) : 1;
-      stage = add_run(stage, steps.first(length), stacks, grams);
+      stage = add_run(stage, steps.first(length), stacks, grams, scale,
+                      length == steps.size() ? 1 : scale);
       steps = steps.subspan(length);
     }
     for (std::size_t k = 0; k < stacks.size(); ++k) {
       for (std::int64_t i = 0; i < stacks[k].now.shape[0]; ++i)
-        ends_.push_back({slice(inputs[k].now, i), slice(stacks[k].now, i)});
+        ends_.push_back(
+            {slice(inputs[k].now, i), slice(stacks[k].now, i), slice(stacks[k].next, i)});
     }
     matrices = matrices.subspan(sharing);
   }
 }
 
 std::size_t NewtonSchulz::add_run(std::size_t stage, Steps steps, std::span<Stack> stacks,
-                                  std::array<Tensor, 4> grams) {
+                                  std::array<Tensor, 4> grams, double scale, double next_scale) {
   const auto next_stage = [&]() -> std::vector<Product>& {
     if (stage == stages_.size()) stages_.emplace_back();
     return stages_[stage++].products;
@@ -110,7 +128,7 @@ std::size_t NewtonSchulz::add_run(std::size_t stage, Steps steps, std::span<Stac
   std::vector<Product>& first = next_stage();
   for (const Stack& x : stacks) {
     const Tensor wide = is_tall(x.now) ? transposed(x.now) : x.now;
-    first.push_back({{part_for(x, r), wide, transposed(wide), 1, 0, true}, {}});
+    first.push_back({{part_for(x, r), wide, transposed(wide), 1 / (scale * scale), 0, true}, {}});
   }
   for (std::size_t i = 0; i < steps.size(); ++i) {
     const auto [a, b, c] = steps[i];
@@ -128,12 +146,13 @@ std::size_t NewtonSchulz::add_run(std::size_t stage, Steps steps, std::span<Stac
     }
   }
   const bool is_one_step = steps.size() == 1;
+  const double rescale = next_scale / scale;
   std::vector<Product>& last = next_stage();
   for (Stack& x : stacks) {
     const Tensor factor = transposed(part_for(x, is_one_step ? z : q));
     const bool tall = is_tall(x.now);
-    last.push_back({{x.next, tall ? x.now : factor, tall ? factor : x.now, 1,
-                     is_one_step ? steps[0][0] : 0, false},
+    last.push_back({{x.next, tall ? x.now : factor, tall ? factor : x.now, rescale,
+                     is_one_step ? rescale * steps[0][0] : 0, false},
                     is_one_step ? std::optional(x.now) : std::nullopt});
     std::swap(x.now, x.next);
   }

@@ -25,6 +25,13 @@ namespace optimcore::detail {
 using Iteration = std::vector<NSCoefficients::Triple>;
 Iteration iteration_of(const Muon::Options& options);
 
+/// Each step multiplies small singular values by `a`, so a long iteration brings up values that
+/// float16 would have lost. X is therefore stored multiplied by this power of two, until the last
+/// product. It is 1 for the usual five steps.
+double input_scale(const Iteration& iteration);
+/// What the matrices are stored in: `product_dtype`, or float32 where no scale is enough.
+DType iteration_dtype(const Iteration& iteration, DType weight, Device device);
+
 /// Matrices of one kind share a stack, and so each of their products is one batched call.
 struct MatrixKind {
   std::size_t iteration;       ///< In the list of those.
@@ -56,6 +63,8 @@ class NewtonSchulz {
   /// Each is a stack of one matrix. They may share memory.
   const Tensor& input(std::size_t matrix) const { return ends_[matrix][0]; }
   const Tensor& result(std::size_t matrix) const { return ends_[matrix][1]; }
+  /// Memory like the result's, which is free once the iteration has run.
+  const Tensor& spare(std::size_t matrix) const { return ends_[matrix][2]; }
 
   void follow_scratch(std::ptrdiff_t bytes);
   void run(const Executor& executor, const Multiplier& multiply) const;
@@ -72,12 +81,14 @@ class NewtonSchulz {
     std::int64_t first;
   };
 
-  /// Appends to the stages from `stage` on, and returns the next one.
+  /// Appends to the stages from `stage` on, and returns the next one. The run takes X
+  /// multiplied by `scale`, and leaves it multiplied by `next_scale`.
   std::size_t add_run(std::size_t stage, std::span<const NSCoefficients::Triple> steps,
-                      std::span<Stack> stacks, std::array<Tensor, 4> grams);
+                      std::span<Stack> stacks, std::array<Tensor, 4> grams, double scale,
+                      double next_scale);
 
   std::vector<Stage> stages_;
-  std::vector<std::array<Tensor, 2>> ends_;
+  std::vector<std::array<Tensor, 3>> ends_;
 };
 
 }  // namespace optimcore::detail

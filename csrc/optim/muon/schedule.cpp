@@ -45,13 +45,13 @@ bool shares_blocks(const MuonParameter& param, const std::vector<MatrixBox>& box
 void add_jobs(const MuonParameter& param, const Muon::Options& options, std::size_t iteration,
               std::vector<Job>& jobs) {
   const Tensor& weight = param.weight();
-  const DType dtype = product_dtype(weight.dtype, weight.device);
+  const DType dtype = iteration_dtype(iteration_of(options), weight.dtype, weight.device);
   const bool is_cut = is_cut_across_ranks(param, options);
   const Dims& shape = is_cut ? param.whole_shape() : weight.shape;
   const std::vector<MatrixBox> boxes = matrices_in(shape, options);
   const bool is_staged = is_cut || shares_blocks(param, boxes);
   for (const MatrixBox& box : boxes) {
-    if (!is_staged || box.first_row == 0) jobs.push_back({dtype, {}, {}});
+    if (!is_staged || box.first_output == 0) jobs.push_back({dtype, {}, {}});
     Tensor source = is_staged ? layout_of(dtype, shape) : weight;
     source.shape = box.shape;
     const auto stored = StoredMatrix::for_source(source, box);
@@ -119,8 +119,9 @@ Staging StagedParameter::take_scratch(const Muon::Options& options, Scratch& scr
   Scratch& for_whole = is_ours() ? scratch : nowhere;
   Staging staging{local, for_whole.row_major(dtype, param->whole_shape()), {}};
   if (param->row_statistics) {
-    staging.row_statistics = for_whole.row_major(
-        DType::float64, *Muon::shape_of_rows(param->whole_shape(), Muon::row_axis(options)));
+    const SlotSpec spec = Muon::statistics(options)[0];
+    staging.row_statistics =
+        for_whole.row_major(DType::float64, *spec.shape(param->whole_shape(), spec.shape_argument));
   }
   return staging;
 }
@@ -156,7 +157,7 @@ Schedule make_schedule(std::span<const MuonParameter> params,
 bool have_same_schedule(const Muon::Options& a, const Muon::Options& b) {
   const auto key = [](const Muon::Options& o) {
     return std::tie(o.ns_coefficients, o.ns_steps, o.adjust_lr_fn, o.batch_axes, o.split,
-                    o.optax.rows_are_inputs);
+                    o.transposed);
   };
   return key(a) == key(b);
 }

@@ -15,6 +15,7 @@ class Scratch {
 
   explicit Scratch(Device device, char* memory = nullptr) : device_(device), memory_(memory) {}
 
+  Device device() const { return device_; }
   std::size_t bytes() const { return bytes_; }
 
   Tensor row_major(DType dtype, const Dims& shape) {

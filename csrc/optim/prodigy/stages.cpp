@@ -14,23 +14,14 @@ Tensor flat_slice(const Tensor& tensor, std::int64_t step) {
   return slice;
 }
 
-/// All groups share one estimate, and so take the first one's values of what that depends on.
-void follow_first_group(const Checker& check, std::span<ProdigyOptions> groups) {
-  const ProdigyOptions first = groups[0];
+/// All groups share one estimate, which has one learning rate in it.
+void check_rates(const Checker& check, std::span<const ProdigyOptions> groups) {
   double lr = 0;  // The first that is above zero, of those on the host.
   for (std::size_t g = 0; g < groups.size(); ++g) {
-    ProdigyOptions& o = groups[g];
-    const double own = o.lr.data == nullptr ? o.lr.value : 0;
+    const double own = groups[g].lr.data == nullptr ? groups[g].lr.value : 0;
     if (own > 0 && lr > 0 && own != lr)
       check.fail({"groups", g, "lr"}, "must be 0 or that of the other groups, got " + to_text(own));
     lr = std::max(lr, own);
-    if (o.betas[0] == 0 && first.betas[0] > 0)
-      check.fail({"groups", g, "betas"}, "must start above 0 as the first group's do");
-    o.betas = first.betas;
-    o.beta3 = first.beta3;
-    o.decouple = first.decouple;
-    o.use_bias_correction = first.use_bias_correction;
-    o.d0 = first.d0;
   }
 }
 
@@ -75,7 +66,7 @@ class ProdigyStages final : public ElementwiseStages<Rule> {
   void plan(Executor& executor, const StepInputs& inputs) override {
     executor.plan_reduce<MeasureProgress>(measure_, sums_, samples_);
     Base::plan(executor, inputs);
-    follow_first_group(inputs.check, this->groups_);
+    check_rates(inputs.check, this->groups_);
     executor.reserve(is_void_, 1);
   }
 

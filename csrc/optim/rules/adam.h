@@ -90,15 +90,15 @@ struct AdamRule : RuleDefaults {
     field("amsgrad", o.amsgrad);
   }
 
+  // AMSGrad would keep the peaks of int8's rounding noise, and so take ever smaller steps.
   static constexpr auto moments(const Options& o) {
-    return std::array{kAdamMoments[0], kAdamMoments[1],
-                      SlotSpec{.name = "max_exp_avg_sq", .square = true, .used_if = o.amsgrad}};
-  }
-
-  static const char* caveat(const Options& o) {
-    if (!o.amsgrad || o.storage.state_dtype != StateDType::int8) return nullptr;
-    return "amsgrad keeps the peaks of int8 state's rounding noise, so its steps shrink: to 0.81 "
-           "of float32's after 30,000 steps. Use state_dtype='bfloat16'";
+    const StateDType coarsest = o.amsgrad ? StateDType::bfloat16 : StateDType::int8;
+    return std::array{kAdamMoments[0],
+                      SlotSpec{.name = "exp_avg_sq", .square = true, .coarsest = coarsest},
+                      SlotSpec{.name = "max_exp_avg_sq",
+                               .square = true,
+                               .used_if = o.amsgrad,
+                               .coarsest = StateDType::bfloat16}};
   }
 
   template <class T>

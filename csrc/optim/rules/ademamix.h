@@ -18,8 +18,10 @@ struct AdEMAMix : RuleDefaults {
     field("weight_decay", o.weight_decay, kNonNegative);
   }
 
+  // The slow average would add up int8's rounding noise over its thousands of steps.
   static constexpr auto moments(const Options& /*o*/) {
-    return std::array{kAdamMoments[0], kAdamMoments[1], SlotSpec{"exp_avg_slow"}};
+    return std::array{kAdamMoments[0], kAdamMoments[1],
+                      SlotSpec{.name = "exp_avg_slow", .coarsest = StateDType::bfloat16}};
   }
 
   static const char* conflict(const Options& o) {

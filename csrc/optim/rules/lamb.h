@@ -20,8 +20,10 @@ struct LAMB : RuleDefaults {
   }
 
   static constexpr auto moments(const Options& o) {
-    return std::array{SlotSpec{"exp_avg"},
-                      SlotSpec{.name = "exp_avg_sq", .square = true, .used_if = o.use_adam}};
+    return std::array{SlotSpec{"exp_avg"}, SlotSpec{.name = "exp_avg_sq",
+                                                    .square = true,
+                                                    .used_if = o.use_adam,
+                                                    .is_bias_corrected = true}};
   }
 
   template <class T>

@@ -31,6 +31,7 @@ struct Muon : RuleDefaults {
     field("split", o.split, Range{1, 0x1p48, "between 1 and a tensor's rows"});
     field("normuon_beta", o.normuon_beta, kBelowOne);
     field("cautious_decay", o.cautious_decay);
+    field("transposed", o.transposed);
   }
 
   static constexpr auto moments(const Options& /*o*/) {
@@ -40,7 +41,7 @@ struct Muon : RuleDefaults {
   static constexpr auto statistics(const Options& o) {
     return std::array{SlotSpec{.name = "second_momentum_buffer",
                                .used_if = o.normuon_beta.has_value(),
-                               .shape = shape_of_rows,
+                               .shape = o.transposed ? shape_of_columns : shape_of_rows,
                                .shape_argument = row_axis(o)}};
   }
 
@@ -54,6 +55,18 @@ struct Muon : RuleDefaults {
     Dims shape = weight;
     for (auto axis = row_axis + 1; axis < std::ssize(shape); ++axis) shape[axis] = 1;
     return shape;
+  }
+
+  /// One number for each column.
+  static std::optional<Dims> shape_of_columns(const Dims& weight, std::int64_t row_axis) {
+    Dims shape = weight;
+    if (row_axis < std::ssize(shape)) shape[row_axis] = 1;
+    return shape;
+  }
+
+  /// The axis along which `split` cuts.
+  static constexpr std::int64_t output_axis(const Options& o) {
+    return row_axis(o) + (o.transposed ? 1 : 0);
   }
 
   static constexpr std::int64_t least_rank(const Options& o) {
@@ -78,10 +91,11 @@ struct Muon : RuleDefaults {
 
   /// A matrix's factor on the learning rate.
   static double lr_factor(const Options& o, double rows, double columns) {
+    if (o.transposed) std::swap(rows, columns);
     if (o.adjust_lr_fn == AdjustLR::match_rms_adamw)
       return kAdamWRMS * sqrt(std::max(rows, columns));
     if (o.adjust_lr_fn == AdjustLR::spectral_unclamped) return sqrt(rows / columns);
-    return sqrt(std::max(1.0, o.optax.rows_are_inputs ? columns / rows : rows / columns));
+    return sqrt(std::max(1.0, rows / columns));
   }
 
   template <class T>

@@ -18,7 +18,6 @@ struct OptaxForm {
   bool is_on = false;        ///< For the differences that have no number of their own.
   bool nesterov = false;
   bool bias_correction = false;  ///< RMSprop
-  bool rows_are_inputs = false;  ///< Muon
   FirstMoment mu_dtype = FirstMoment::as_state;
 
   /// Their names have a dot, so that no other front end can spell them.
@@ -30,7 +29,6 @@ struct OptaxForm {
     field("optax.is_on", is_on);
     field("optax.nesterov", nesterov);
     field("optax.bias_correction", bias_correction);
-    field("optax.rows_are_inputs", rows_are_inputs);
     field("optax.mu_dtype", mu_dtype, std::array{"as_state", "float32", "bfloat16"});
   }
 };

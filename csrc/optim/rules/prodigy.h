@@ -12,6 +12,8 @@ struct Prodigy : RuleDefaults {
   using Options = ProdigyOptions;
   static constexpr const char* name = "Prodigy";
   static constexpr bool kNeedsAllTensors = true;
+  static constexpr std::array kSharedOptions = {
+      "betas", "beta3", "decouple", "use_bias_correction", "d0", "d_coef", "growth_rate"};
 
   static void fields(const Options& o, auto&& field) {
     field("betas", o.betas, kBelowOne);
@@ -45,8 +47,8 @@ struct Prodigy : RuleDefaults {
   enum GroupStatistic : std::uint8_t { kD, kLargestD, kNumerator, kDenominator, kEstimate, kSteps };
   static constexpr auto group_statistics(const Options& o) {
     // The two that are only reported may lack from a checkpoint.
-    return std::array{SlotSpec{.name = "d", .initial = o.d0},
-                      SlotSpec{.name = "d_max", .initial = o.d0},
+    return std::array{SlotSpec{.name = "d", .square = true, .initial = o.d0},
+                      SlotSpec{.name = "d_max", .square = true, .initial = o.d0},
                       SlotSpec{"d_numerator"},
                       SlotSpec{.name = "d_denom", .used_if = true},
                       SlotSpec{.name = "d_hat", .used_if = true, .initial = o.d0},

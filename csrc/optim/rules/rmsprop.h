@@ -25,9 +25,12 @@ struct RMSprop : RuleDefaults {
 
   // The variance is the difference of two averages. Rounded, it could come out as zero.
   static constexpr auto moments(const Options& o) {
-    return std::array{SlotSpec{.name = "square_avg", .square = true, .compressible = !o.centered},
-                      SlotSpec{.name = "momentum_buffer", .used_if = o.momentum != 0},
-                      SlotSpec{.name = "grad_avg", .used_if = o.centered, .compressible = false}};
+    return std::array{
+        SlotSpec{.name = "square_avg",
+                 .square = true,
+                 .coarsest = o.centered ? StateDType::float32 : StateDType::int8},
+        SlotSpec{.name = "momentum_buffer", .used_if = o.momentum != 0},
+        SlotSpec{.name = "grad_avg", .used_if = o.centered, .coarsest = StateDType::float32}};
   }
 
   template <class T>

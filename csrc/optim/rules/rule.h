@@ -31,7 +31,8 @@ struct RuleDefaults {
   /// False if the formula asks no more of `t` than whether it is 1. Checkpoints may then lack it.
   static constexpr bool kUsesCount = true;
 
-  static constexpr bool kNeedsAllTensors = false;  ///< As in `Schema`.
+  static constexpr bool kNeedsAllTensors = false;                   ///< As in `Schema`.
+  static constexpr std::array<const char*, 0> kSharedOptions = {};  ///< As in `Schema`.
   static constexpr Range kLearningRates = kNonNegative;
 
   /// Slots with shapes of their own. `prepare` may take their addresses as a fifth argument.
@@ -43,8 +44,8 @@ struct RuleDefaults {
   static constexpr std::int64_t least_rank(const auto& /*o*/) { return 0; }
   /// Why these options cannot be used together.
   static const char* conflict(const auto& /*o*/) { return nullptr; }
-  /// What a user of these options should be warned of.
-  static const char* caveat(const auto& /*o*/) { return nullptr; }
+  /// Why they cannot be used on weights of this dtype.
+  static const char* dtype_conflict(const auto& /*o*/, DType /*weight*/) { return nullptr; }
 };
 
 template <class Rule>

@@ -23,21 +23,28 @@ struct AdamWScheduleFree : RuleDefaults {
   }
 
   static constexpr auto moments(const Options& /*o*/) {
-    return std::array{
-        kAdamMoments[1],
-        SlotSpec{.name = "z", .used_if = true, .compressible = false, .from_first_step = true}};
+    return std::array{kAdamMoments[1], SlotSpec{.name = "z",
+
+                                                .coarsest = StateDType::float32,
+                                                .from_first_step = true}};
   }
 
   enum GroupStatistic : std::uint8_t { kSteps, kWeightSum, kLargestLR, kScheduledLR };
   static constexpr auto group_statistics(const Options& /*o*/) {
-    return std::array{SlotSpec{"k"}, SlotSpec{"weight_sum"}, SlotSpec{"lr_max"},
-                      SlotSpec{.name = "scheduled_lr", .used_if = true}};
+    return std::array{SlotSpec{"k"}, SlotSpec{.name = "weight_sum", .square = true},
+                      SlotSpec{"lr_max"}, SlotSpec{.name = "scheduled_lr", .used_if = true}};
   }
 
   static const char* conflict(const Options& o) {
     if (o.storage.ema_decay) return "ema_decay has no use here, as eval() already gives an average";
     return o.betas[0] == 0 ? "betas[0] must be above 0, or eval() cannot find the average"
                            : nullptr;
+  }
+
+  static const char* dtype_conflict(const Options& o, DType weight) {
+    if (size_of(weight) > 2 || o.storage.weight_update != WeightUpdate::nearest) return nullptr;
+    return "so weight_update='nearest' would lose the small steps that keep its average true, and "
+           "eval() would drift without bound. Use 'stochastic' or 'master'";
   }
 
   /// A group's statistics once it has counted one more step, and that step's weight in the average.

@@ -92,8 +92,8 @@ Descriptor describe(const Library& library, const Tensor& stack) {
   const Tensor stored = is_transposed(stack) ? transposed(stack) : stack;
   const int size = size_of(stack.dtype);
   void* layout = nullptr;
-  library.create_layout(&layout, stack.dtype == DType::float64 ? CUDA_R_64F : CUDA_R_16F,
-                        stored.shape[2], stored.shape[1], stored.strides[1] / size);
+  const cudaDataType type = size == 8 ? CUDA_R_64F : size == 4 ? CUDA_R_32F : CUDA_R_16F;
+  library.create_layout(&layout, type, stored.shape[2], stored.shape[1], stored.strides[1] / size);
   Descriptor owner(layout, library.destroy_layout.address);
   const auto count = static_cast<std::int32_t>(stack.shape[0]);
   const std::int64_t stride = stack.strides[0] / size;
