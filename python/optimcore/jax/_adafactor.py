@@ -135,7 +135,7 @@ def adafactor(
     *,
     max_grad_norm: Number | None = None,
     skip_nonfinite: bool = False,
-    weight_update: str = "nearest",
+    weight_update: str = "stochastic",
     state_dtype: Any = "float32",
     seed: int | None = None,
     ema_decay: Number | None = None,

@@ -109,7 +109,7 @@ def wide_dtype(*arrays: Array) -> Any:
 
 
 def floating(operation: str, name: str, value: Array) -> Array:
-    array = jnp.asarray(value)
+    array = value if isinstance(value, jax.ShapeDtypeStruct) else jnp.asarray(value)
     _core.require_floating(operation, name, array.dtype.name)
     return array
 

@@ -108,13 +108,24 @@ class Hyperparameters:
 
         return list(map(value, self._sources))
 
+    def _check_precision(self, where: str, index: int, number: Any) -> None:
+        """bfloat16 has the range and enough digits for a rate, a limit or a decay of weights."""
+        dtype = getattr(number, "dtype", jnp.dtype(float))
+        is_coarse = index in (LR, LIMIT) or self.group.get("weight_decay") == Traced(index)
+        if dtype == jnp.float16 or (dtype == jnp.bfloat16 and not is_coarse):
+            raise TypeError(
+                f"{where}: a hyperparameter is {dtype}, but 16 bits round 0.999 to 1 or 1e-8 to 0. "
+                "Use float32: with optax.inject_hyperparams, pass hyperparam_dtype=jnp.float32"
+            )
+
     def known(self, where: str, numbers: list[Number] | None = None) -> list[float]:
         """For a dry run. What is not known yet is replaced by a number that is valid there."""
-        valid = {LR: 0.0, LIMIT: 0.0}
+        valid = {LR: 0.0, LIMIT: 1.0}
         if isinstance(rate := self.group.get("decay_rate"), Traced):
             valid[rate.index] = -0.5
         found = []
         for index, number in enumerate(self._sources if numbers is None else numbers):
+            self._check_precision(where, index, number)
             value = None if callable(number) else _ffi.known(number)
             if getattr(value, "ndim", 0) != 0:
                 shape = jnp.shape(number)

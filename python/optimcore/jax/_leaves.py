@@ -32,25 +32,31 @@ class Layout:
 
 @dataclass(frozen=True)
 class Leaf:
-    #: In the tree. Rounding noise depends on it.
+    #: In the tree.
     position: int
     group: Group
     #: Before any sharding.
     shape: Shape
     layout: Layout
     slots: tuple[Slot, ...]
+    has_16_bits: bool
 
     @staticmethod
     def of(position: int, weight: Any, group: Group, layout: Layout | None = None) -> "Leaf":
         layout = layout or Layout(tuple(range(weight.ndim)))
         seen = [weight.shape[k] for k in layout.axes] or [weight.size] * min(weight.ndim, 1)
         slots = group.slots(tuple(seen), weight.dtype.name)
-        return Leaf(position, group, weight.shape, layout, slots)
+        return Leaf(position, group, weight.shape, layout, slots, weight.dtype.itemsize == 2)
 
     @property
     def rounds_stochastically(self) -> bool:
         narrow = any(slot.dtype in ("bfloat16", "int8") for slot in self.slots)
-        return narrow or self.group.get("weight_update") == "stochastic"
+        return narrow or self.rounds_its_weight
+
+    @property
+    def rounds_its_weight(self) -> bool:
+        """Its update must then lead to the weight that the core has rounded to."""
+        return self.has_16_bits and self.group.get("weight_update") != "nearest"
 
     @property
     def names(self) -> Names:

@@ -19,6 +19,8 @@ from ._sharding import Axes, Names, mesh_axes
 from ._step import Choice, Rule, Transformation
 
 _STANDARD = (3.4445, -4.7750, 2.0315)
+#: More would batch better, but XLA's time to compile a call is about cubic in its operands.
+_MATRICES_PER_CALL = 128
 _PRESETS = {
     "standard": _STANDARD,
     "dion": (
@@ -84,7 +86,7 @@ def _choice(path: str, rank: int, numbers: MuonDimensionNumbers | None) -> Choic
     # The core's matrix has one axis for its rows. Transposing it changes only its scale.
     rows_are_inputs = len(outputs) > 1 or (len(inputs) == 1 and inputs < outputs)
     matrix = (*inputs, *outputs) if rows_are_inputs else (*outputs, *inputs)
-    changes = {"batch_axes": len(batch), "optax.rows_are_inputs": rows_are_inputs}
+    changes = {"batch_axes": len(batch), "transposed": rows_are_inputs}
     return Choice(0, changes, Layout((*batch, *matrix), gathered=matrix))
 
 
@@ -149,7 +151,7 @@ def muon(
     consistent_rms: Number | None = None,
     max_grad_norm: Number | None = None,
     skip_nonfinite: bool = False,
-    weight_update: str = "nearest",
+    weight_update: str = "stochastic",
     state_dtype: Any = "float32",
     seed: int | None = None,
     ema_decay: Number | None = None,
@@ -169,7 +171,7 @@ def muon(
     return transformation(
         "muon",
         locals(),
-        Rule("Muon", learning_rate, options, _MuonCall, most_leaves=None),
+        Rule("Muon", learning_rate, options, _MuonCall, _MATRICES_PER_CALL),
         Rule("AdamW", adam_rate, adam_options("muon", adam)),
         choose=partial(_choose, muon_weight_dimension_numbers),
     )

@@ -17,8 +17,8 @@ from ._sharding import Axes, Sharded
 class State(NamedTuple):
     #: The steps applied so far.
     count: Array
-    #: A tree like the parameters for each slot, under the name that the core gives it. It has None
-    #: for a leaf without that slot.
+    #: A tree like the parameters for each slot, under the name that the core gives it. A leaf
+    #: without that slot has a `filler`, or None where no leaf of its rule could need the slot.
     moments: dict[str, Tree]
 
     @property
@@ -48,10 +48,20 @@ def _zeros(leaf: Leaf, slot: Slot, weight: Array, dtype: Any) -> Array:
     return zeros.transpose(leaf.layout.axes).sum(slot.summed_axes, keepdims=True)
 
 
+def filler(weight: Any) -> Array:
+    """Stands for a slot that a leaf does without, as optax's tools need an array for each leaf."""
+    return jnp.zeros((1,) * weight.ndim, jnp.float32)
+
+
 def first_slots(leaf: Leaf, weight: Array, source: Source) -> dict[str, Array]:
-    slots = {}
+    """For an abstract weight, the slots that start as its copy stay abstract."""
+    slots, given_weight = {}, weight
+    if is_abstract := isinstance(weight, jax.ShapeDtypeStruct):
+        weight = jnp.zeros(weight.shape, weight.dtype, device=weight.sharding)
     for slot in leaf.slots:
-        if slot.name in ("master", "ema"):
+        if slot.name in ("master", "ema") and is_abstract:
+            slots[slot.name] = given_weight.update(dtype=slot.dtype)
+        elif slot.name in ("master", "ema"):
             slots[slot.name] = jnp.array(weight, slot.dtype, copy=True)
         elif slot.role != "scales":
             dtype = jnp.float32 if slot.dtype == "int8" else slot.dtype

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from itertools import product
+from itertools import chain, product
 from typing import Any, NamedTuple
 
 import jax
@@ -15,16 +15,15 @@ from ._call import Call, Operands, Shared
 from ._groups import NORM, Group, Hyperparameters, is_traced
 from ._leaves import Layout, Leaf, per_leaf
 from ._norms import global_norm
-from ._state import OptaxState, Source, State, first_slots
+from ._state import OptaxState, Source, State, filler, first_slots
 
+_MASTERS = {"bfloat16": "master_remainder", "float16": "master"}
 _FOREIGN_STATE = "the state must be one that this optimizer's init made"
 
 
 class Transformation(optax.GradientTransformationExtraArgs):
     #: `step(params, state, grads) -> (params, state)`, in place where they are donated.
     step: Callable[[Tree, State, Tree], tuple[Tree, State]]
-    #: `apply(grads, state, params)` is `step` with its arguments in the order of `update`'s.
-    apply: Callable[[Tree, State, Tree], tuple[Tree, State]]
     #: `from_optax(optax_state, params) -> state` continues a run of the same optimizer in optax.
     from_optax: Callable[[Tree, Tree], State]
 
@@ -34,8 +33,8 @@ class Rule(NamedTuple):
     learning_rate: Any
     options: Mapping[str, Any]
     call: type[Call] = Call
-    #: Leaves of one call. A rule that gains from seeing all of them at once has None.
-    most_leaves: int | None = _ffi.TENSORS_PER_CALL
+    #: Leaves of one call.
+    most_leaves: int = _ffi.TENSORS_PER_CALL
 
 
 class Choice(NamedTuple):
@@ -74,6 +73,8 @@ class Optimizer:
     ) -> None:
         self._where, self._rules, self._masks, self._choose = where, rules, masks, choose
         self._measures, self._skips = max_grad_norm is not None or skip_nonfinite, skip_nonfinite
+        #: The parameters that `init` saw last, as shapes and dtypes.
+        self._seen: _ffi.Flat | None = None
         self._seed = 0 if seed is None else seed
         _seed_words(where, self._seed)
         self._values = [
@@ -86,7 +87,7 @@ class Optimizer:
 
     def transformation(self) -> Transformation:
         made = Transformation(self.init, self.update)
-        made.step, made.apply, made.from_optax = self.step, self.apply, self.from_optax
+        made.step, made.from_optax = self.step, self.from_optax
         return made
 
     def _leaves(self, params: Tree, flat: _ffi.Flat) -> list[tuple[int, Leaf]]:
@@ -110,16 +111,44 @@ class Optimizer:
         return leaves
 
     def _moments(self, params: Tree, flat: _ffi.Flat, source: Source) -> dict[str, Tree]:
+        # The keys must not depend on the leaves: optax's tools compare with those of an empty tree.
+        kinds = list(product([(2,), (2, 2)], ["bfloat16", "float16"]))
+        names = [
+            list(dict.fromkeys(slot.name for kind in kinds for slot in each.group.slots(*kind)))
+            for each in self._values
+        ]
         trees: dict[str, list[Array]] = defaultdict(lambda: [None] * len(flat.leaves))
-        for _, leaf in self._leaves(params, flat):
+        leaves = self._leaves(params, flat)
+        for _, leaf in leaves:
             for name, value in first_slots(leaf, flat.leaves[leaf.position], source).items():
                 trees[name][leaf.position] = value
-        # The keys must not depend on the leaves: optax's tools compare with those of an empty tree.
-        kinds = product(self._values, [(2,), (2, 2)], ["bfloat16", "float16"])
-        names = [
-            slot.name for each, shape, dtype in kinds for slot in each.group.slots(shape, dtype)
-        ]
-        return {name: flat.structure.unflatten(trees[name]) for name in [*names, *trees]}
+        for rule, leaf in leaves:
+            for name in names[rule]:
+                is_needed = name in trees or name not in _MASTERS.values()
+                if is_needed and trees[name][leaf.position] is None:
+                    trees[name][leaf.position] = filler(flat.leaves[leaf.position])
+        moments = {name: flat.structure.unflatten(trees[name]) for name in [*chain(*names), *trees]}
+        if not type(params).__module__.startswith("optax"):
+            abstract = [
+                x if x is None else jax.ShapeDtypeStruct(x.shape, x.dtype) for x in flat.leaves
+            ]
+            self._seen = flat._replace(leaves=abstract)
+            return moments
+        return moments | {
+            name: self._unused_master(dtype, moments[name])
+            for dtype, name in _MASTERS.items()
+            if name in moments
+        }
+
+    def _unused_master(self, dtype: str, usual: Tree) -> Tree:
+        """optax's tools find the trees that are like the parameters by calling `init` on an empty
+        tree. The master of a dtype that no weight has is not one: its fillers could not be sharded.
+        """
+        if self._seen is None:
+            return 0  # Those tools then leave it alone, whatever it is.
+        if any(x is not None and x.dtype.name == dtype for x in self._seen.leaves):
+            return usual
+        return self._seen.structure.unflatten([None] * len(self._seen.leaves))
 
     def init(self, params: Tree) -> State:
         flat = _ffi.flatten_with_none(self._where, "params", params)
@@ -134,15 +163,23 @@ class Optimizer:
     def step(self, params: Tree, state: State, grads: Tree) -> tuple[Tree, State]:
         return self._advance(params, state, grads, gives_updates=False)
 
-    def apply(self, grads: Tree, state: State, params: Tree) -> tuple[Tree, State]:
-        return self.step(params, state, grads)
-
     def update(
         self, updates: Tree, state: State, params: Tree = None, **_: Any
     ) -> tuple[Tree, State]:
         if params is None and any(_reads_weights(values.group) for values in self._values):
             raise ValueError(f"{self._where}: update needs params")
+        if params is None and self._rounds_weights(updates):
+            raise ValueError(f"{self._where}: update needs params, to round 16-bit weights")
         return self._advance(updates if params is None else params, state, updates, True)
+
+    def _rounds_weights(self, grads: Tree) -> bool:
+        """float32 gradients do not show that their weights have 16 bits, but `init` may have."""
+        leaves = _ffi.flatten_with_none(self._where, "grads", grads).leaves
+        seen = self._seen.leaves if self._seen else []
+        if [getattr(x, "shape", None) for x in seen] == [getattr(x, "shape", None) for x in leaves]:
+            leaves += seen
+        has_16_bits = any(x is not None and x.dtype.itemsize == 2 for x in leaves)
+        return has_16_bits and self._values[0].group.get("weight_update") != "nearest"
 
     def _advance(
         self, params: Tree, state: State, grads: Tree, gives_updates: bool
@@ -164,10 +201,14 @@ class Optimizer:
         norm = global_norm(gradients.leaves) if self._measures else jnp.zeros((), jnp.float32)
         batches: dict[tuple[int, bool], list[Leaf]] = defaultdict(list)
         for rule, leaf in leaves:
-            direct = gives_updates and not _rounds_itself(leaf, flat.leaves[leaf.position])
+            direct = gives_updates and not leaf.rounds_its_weight
             batches[rule, direct].append(leaf)
         for (rule, direct), batch in batches.items():
-            values, most = self._values[rule], self._rules[rule].most_leaves or len(batch)
+            values, most = self._values[rule], self._rules[rule].most_leaves
+            if len(batch) > most and values.group.schema.needs_whole_tensors:
+                batch.sort(
+                    key=lambda leaf: leaf.shape
+                )  # Matrices of one shape are stepped together.
             numbers = values.at(count)
             known = values.known(where, numbers)
             numbers[NORM] = norm
@@ -191,7 +232,7 @@ class Optimizer:
                     if direct and self._skips:  # A skipped step writes nothing.
                         result = jnp.where(jnp.isfinite(norm), result, 0)
                     elif gives_updates and not direct:
-                        result = _difference(result, old.weight)
+                        result = _difference(leaf, result, old.weight)
                     results[leaf.position] = result
                     for slot, value in zip(leaf.slots, new.slots, strict=True):
                         slots[slot.name][leaf.position] = value
@@ -207,19 +248,15 @@ def _reads_weights(group: Group) -> bool:
     return (
         group.schema.needs_whole_tensors
         or group.get("weight_decay") not in (None, 0)
-        or group.get("weight_update") != "nearest"
         or group.get("ema_decay") is not None
     )
 
 
-def _rounds_itself(leaf: Leaf, weight: Array) -> bool:
-    """Such a leaf's update must lead to the very weight that the core rounds to."""
-    return bool(weight.dtype.itemsize == 2 and leaf.group.get("weight_update") != "nearest")
-
-
-def _difference(new: Array, old: Array) -> Array:
-    """In float32, which holds it exactly. An infinite weight that stays has none."""
-    return jnp.where(new == old, 0, new.astype(jnp.float32) - old.astype(jnp.float32))
+def _difference(leaf: Leaf, new: Array, old: Array) -> Array:
+    """An infinite weight that stays has none. A master must stay in step with its weight, so it
+    gets float32, which holds the difference exactly."""
+    exact = jnp.where(new == old, 0, new.astype(jnp.float32) - old.astype(jnp.float32))
+    return exact if leaf.group.get("weight_update") == "master" else exact.astype(old.dtype)
 
 
 def _weights_for(where: str, params: Tree, grads: _ffi.Flat) -> tuple[list[Any], _ffi.Flat]:
@@ -246,9 +283,12 @@ def _slots_in(
     }
     for leaf in leaves:
         i = leaf.position
-        found = {name: jnp.asarray(each[i]) for name, each in slots.items() if each[i] is not None}
-        dtypes = {name: value.dtype.name for name, value in found.items()}
         needed = {slot.name: slot.dtype for slot in leaf.slots}
+        found = {name: jnp.asarray(each[i]) for name, each in slots.items() if each[i] is not None}
+        found = {
+            name: x for name, x in found.items() if name in needed or x.size != 1
+        }  # No filler.
+        dtypes = {name: value.dtype.name for name, value in found.items()}
         if dtypes != needed:
             raise ValueError(
                 f"{where}: {_FOREIGN_STATE}: params{params.paths[i]} needs {needed}, got {dtypes}"
