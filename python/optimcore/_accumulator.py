@@ -21,33 +21,29 @@ class GradAccumulator:
         array([0.1])
     """
 
-    __slots__ = ("_lock", "_sums", "_weight")
+    __slots__ = ("_lock", "_sums")
 
     def __init__(self, params: Tree) -> None:
         tree = _core.Tree(as_tree(params), "GradAccumulator: params", Group)
         self._sums = _core.Accumulator(tree)
-        self._weight = 0.0
         self._lock = threading.Lock()
 
     def add(self, grads: Tree, weight: Number = 1.0) -> None:
         """Add `weight * grads`. A `None` in `grads` counts as zeros."""
         with self._lock:
-            self._weight += self._sums.add(grads, weight)
+            self._sums.add(grads, weight)
 
     def sum(self) -> Tree:
         """The weighted sum, in new arrays."""
         with self._lock:
-            return self._sums.scaled(1.0)
+            return self._sums.result(False)
 
     def mean(self) -> Tree:
         """The weighted sum over the sum of the weights, in new arrays."""
         with self._lock:
-            if self._weight == 0:
-                raise ValueError("GradAccumulator.mean: nothing with any weight has been added")
-            return self._sums.scaled(1 / self._weight)
+            return self._sums.result(True)
 
     def reset(self) -> None:
         """Start again from zero."""
         with self._lock:
             self._sums.reset()
-            self._weight = 0.0

@@ -1,24 +1,11 @@
 """Optimizers that choose their own step sizes, for arrays of any library."""
 
 import math
-import warnings
-from collections.abc import Mapping
-from typing import Any, Unpack
-
-import numpy as np
+from typing import Unpack
 
 from ._optimizer import Optimizer
 from ._options import Options
 from ._types import Number, Tree
-
-_OF_ESTIMATE = ("betas", "beta3", "decouple", "use_bias_correction", "d0", "d_coef", "growth_rate")
-
-
-def warn_of_ignored_options(first: Mapping[str, Any], other: Mapping[str, Any]) -> None:
-    """For one of Prodigy's later groups."""
-    if ignored := [name for name in _OF_ESTIMATE if not np.array_equal(first[name], other[name])]:
-        message = f"Prodigy: all groups take the first one's {', '.join(ignored)}"
-        warnings.warn(message, stacklevel=4)
 
 
 class Adafactor(Optimizer):
@@ -82,8 +69,8 @@ class Prodigy(Optimizer):
         growth_rate: The most that `d` grows by in a step, after its first rise.
         slice_p: Keep `s` and `p0` for only every `slice_p`-th element of row-major weights.
 
-    The other arguments are those of `Adam`. The first group's `betas`, `beta3`, `decouple`,
-    `use_bias_correction`, `d0`, `d_coef` and `growth_rate` hold for all.
+    The other arguments are those of `Adam`. All groups must have the same `betas`, `beta3`,
+    `decouple`, `use_bias_correction`, `d0`, `d_coef` and `growth_rate`.
 
     Example:
         >>> p = np.zeros(1)
@@ -116,9 +103,3 @@ class Prodigy(Optimizer):
         **options: Unpack[Options],
     ) -> None:
         self._start(locals())
-
-    def _adopt(self, params: Tree) -> None:
-        known = max(len(self._born), 1)
-        super()._adopt(params)
-        for group in self._born[known:]:
-            warn_of_ignored_options(self._resolved(0), group)

@@ -16,6 +16,7 @@ from ._saved_state import (
     Tolerance,
     blocks_of,
     check_array,
+    check_group_statistic,
     dtype_name,
     find_sources,
     read_count,
@@ -111,6 +112,9 @@ def load(
         sources = find_sources(name, param.slots, param.blocks, saved, tolerance)
         if "step" in sources:
             sources["step"] = Source(_count(f"{name}.step", sources["step"].values))
+        for slot in param.slots if param.path.startswith("groups") else ():
+            if slot.name in sources:
+                check_group_statistic(f"{name}.{slot.name}", slot, sources[slot.name].values)
         return sources
 
     for param in params:
@@ -147,7 +151,9 @@ def _check_names(
     needed = ["step_count", *flags]
     for param in params:
         needed += [f"{param.path}.{name}" for name in param.names[: 1 if convert else None]]
-    known = {*needed, *_HEADER}
+    # Earlier releases kept as int8 some moments that now stay in bfloat16.
+    former = (f"{p.path}.{s.scales}" for p in params for s in p.slots if s.asked_dtype == "int8")
+    known = {*needed, *former, *_HEADER}
     others = [name for name in present if name not in known]
     if convert:
         paths = {param.path for param in params}

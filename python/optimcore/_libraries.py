@@ -18,6 +18,7 @@ import numpy as np
 
 from . import _dtensor
 from ._types import Array
+from ._versions import require_recent
 
 #: In the order of the core's dtypes.
 _DTYPES = ("float64", "float32", "float16", "bfloat16", "int16", "int64", "bool", "int8")
@@ -25,10 +26,6 @@ _DLPACK_VERSION = (1, 3)
 _DLPACK_CUDA_DEVICES = (2, 13)
 _DLPACK_LEGACY_STREAM = 1
 _DLPACK_NO_ORDERING = -1
-_MLX_CAUTION = (
-    "optimcore writes to MLX arrays in place, but MLX shares their memory with copies, such as "
-    "those of copy.deepcopy, which then change too. Take copies through numpy"
-)
 
 Dims = tuple[int, ...]
 Allocator = Callable[[Dims, Dims], Array]
@@ -63,6 +60,7 @@ class Torch:
     describe_shard = staticmethod(_dtensor.describe_shard)
 
     def __init__(self) -> None:
+        require_recent("optimcore", "torch")
         self._torch = torch = sys.modules["torch"]
         self._in_dispatch_mode = torch.utils._python_dispatch.is_in_torch_dispatch_mode
         self.dtypes = [getattr(torch, name) for name in _DTYPES]
@@ -70,9 +68,7 @@ class Torch:
         # `Tensor.__dlpack__` is ten times slower, and refuses tensors that require a gradient.
         self.export = torch.utils.dlpack.to_dlpack
         # Makes a backward pass through the old values fail, as after torch's own operations.
-        bump = torch.autograd.graph.increment_version
-        takes_lists = torch.__version__ >= (2, 5)
-        self.written = bump if takes_lists else lambda tensors: [bump(t) for t in tensors]
+        self.written = torch.autograd.graph.increment_version
 
     def _allocator(self, dtype: int, device: int) -> Allocator:
         place = self._torch.device("cpu" if device < 0 else f"cuda:{device}")
@@ -163,8 +159,6 @@ class Kind:
     unwrap: Callable[[Any], tuple[Array, bool]] | None = None
     refusal: str = ""
     immutable: str = ""
-    #: A warning for any call that writes to it.
-    caution: str = ""
     #: DLPack's table of C functions, which is much faster than a capsule.
     exchange: object = None
 
@@ -181,7 +175,8 @@ def _classify_torch(cls: Any, torch: Any) -> Kind:
         return Kind(library, exchange=getattr(cls, "__dlpack_c_exchange_api__", None))
     if issubclass(cls, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
         return Kind(library, unwrap=_dtensor.local_part)
-    return Kind(library, refusal=f"must be a tensor with memory of its own, got {cls.__name__}")
+    usual = f"must be a tensor with memory of its own, got {cls.__name__}"
+    return Kind(library, refusal=getattr(cls, "optimcore_refusal", usual))
 
 
 def classify(cls: type) -> Kind | None:
@@ -204,7 +199,6 @@ def classify(cls: type) -> Kind | None:
         return None
     package = cls.__module__.partition(".")[0]
     # These export no read-only flag, but share and cache their buffers as constants.
-    owner = {"jax": "jax", "jaxlib": "jax", "tensorflow": "TensorFlow"}.get(package)
-    immutable = f"{owner} arrays are immutable" if owner else ""
-    caution = _MLX_CAUTION if package == "mlx" else ""
-    return Kind(library_of(Foreign, package), immutable=immutable, caution=caution)
+    owner = {"jax": "jax", "jaxlib": "jax", "tensorflow": "TensorFlow", "mlx": "MLX"}.get(package)
+    immutable = f"{owner} arrays are immutable; use numpy copies of them" if owner else ""
+    return Kind(library_of(Foreign, package), immutable=immutable)

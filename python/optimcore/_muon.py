@@ -1,8 +1,9 @@
 """Muon, for arrays of any library."""
 
-from collections.abc import Sequence
-from typing import Literal, Unpack
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal, Unpack
 
+from . import _core
 from ._interrupts import deferred_interrupts
 from ._optimizer import Optimizer, StepInfo
 from ._options import Options
@@ -10,6 +11,18 @@ from ._types import Number, Tree
 
 Coefficients = Sequence[float] | Sequence[Sequence[float]] | Literal["polar_express"]
 AdjustLR = Literal["original", "match_rms_adamw", "spectral_unclamped"] | None
+
+
+def means_adamw_eps(values: Mapping[str, Any], given: Collection[str]) -> bool:
+    """Whether a group that takes AdamW has been given an `eps`, as Muon's reference spells that.
+
+    A group without its own `use_muon` has it from the constructor, and so its `eps` too.
+    """
+    if values["use_muon"] is not False or "adamw_eps" in given:
+        return False
+    usual = _core.schemas["Muon"].defaults()
+    is_only_eps = values["eps"] != usual["eps"] and values["adamw_eps"] == usual["adamw_eps"]
+    return "eps" in given or ("use_muon" not in given and is_only_eps)
 
 
 class Muon(Optimizer):
@@ -37,6 +50,8 @@ class Muon(Optimizer):
         normuon_beta: Turns on NorMuon, which divides each row of `x` by the root of its running
             mean square, and then restores the norm of `x`. This is that mean's decay rate.
         cautious_decay: Decay a matrix's weight only where `p * x >= 0`.
+        transposed: The weights are stored as `[in, out]`, so `s`, `split` and NorMuon swap rows
+            and columns.
 
     The other arguments are those of `Adam`.
 
@@ -69,9 +84,14 @@ class Muon(Optimizer):
         split: int | Sequence[int] = 1,
         normuon_beta: Number | None = None,
         cautious_decay: bool = False,
+        transposed: bool = False,
         **options: Unpack[Options],
     ) -> None:
         self._start(locals())
+
+    def _check_new_group(self, values: dict[str, Any], given: Collection[str]) -> None:
+        if means_adamw_eps(values, given):
+            raise ValueError("Muon: with use_muon=False, eps has no effect. Set adamw_eps")
 
     def step(
         self, grads: Tree, *, grad_scale: Number | None = None, grad_norm: Number | None = None

@@ -1,7 +1,7 @@
 """What all optimizers share: groups, hyperparameters, the step and checkpoints."""
 
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ from . import _checkpoint, _core
 from ._group import Group, as_tree, assign
 from ._grouping import Grouping, grouping_of
 from ._interrupts import deferred_interrupts
-from ._options import DEFAULTS, SHARED, gather, spell_out, warn_of_zero_limit
+from ._options import DEFAULTS, SHARED, gather, spell_out, upgraded
 from ._types import Array, Number, Tree
 
 _WHOLE = _core.Part.whole
@@ -44,7 +44,8 @@ class Optimizer:
 
     _rule: ClassVar[str]
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
         spell_out(cls, DEFAULTS)
 
     def _start(self, arguments: Mapping[str, Any]) -> None:
@@ -70,7 +71,12 @@ class Optimizer:
     def _adopt(self, params: Tree) -> None:
         tree = _core.Tree(params, f"{self._rule}: params", Group)
         grouping = grouping_of(tree)
+        for lineage in grouping.lineages:
+            self._check_new_group(self._resolve(lineage), lineage[-1]._values)
         self._attach(tree, grouping, [self._resolve(lineage) for lineage in grouping.lineages])
+
+    def _check_new_group(self, values: dict[str, Any], given: Collection[str]) -> None:
+        """Refuses a group that sets an option, among those `given`, which would have no effect."""
 
     def _attach(self, tree: _core.Tree, grouping: Grouping, born: list[dict[str, Any]]) -> None:
         """Takes on the first tree, or a list of more groups, which the core appends to that."""
@@ -195,7 +201,6 @@ class Optimizer:
 
     def _check_shared(self) -> None:
         self._engine.check_shared(self._shared)
-        warn_of_zero_limit(self._rule, self._shared["max_grad_norm"])
 
     def _check_groups(self, positions: Iterable[int]) -> None:
         for position in positions:
@@ -215,7 +220,14 @@ class Optimizer:
             }
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        self._prepare(DEFAULTS | saved["values"], saved["can_grow"])
+        values = _core.schemas[self._rule].defaults() | DEFAULTS | saved["values"]
+        first = dict(values)
+        for group in saved["lineages"][0]:
+            first.update(group._values)
+        groups = (group._values for lineage in saved["lineages"] for group in lineage)
+        for options in (values, *saved["born"], *groups):
+            options.update(upgraded(self._rule, options, first))
+        self._prepare(values, saved["can_grow"])
         tree = _core.Tree(saved["params"], f"{self._rule}: params", Group)
         self._attach(tree, Grouping(saved["lineages"], saved["membership"]), saved["born"])
         self._load(saved["state"])

@@ -2,10 +2,10 @@
 
 import inspect
 import numbers
-import warnings
 from collections.abc import Mapping
 from typing import Any, Literal, TypedDict
 
+from . import _core
 from ._types import Number
 
 
@@ -42,10 +42,18 @@ def gather(owner: str, arguments: Mapping[str, Any], defaults: Mapping[str, Any]
     return {**values, **defaults, **arguments["options"]}
 
 
-def warn_of_zero_limit(owner: str, max_grad_norm: Any) -> None:
-    if isinstance(max_grad_norm, numbers.Real) and max_grad_norm == 0:
-        message = "max_grad_norm=0 clips every gradient to zero. To turn clipping off, use None"
-        warnings.warn(f"{owner}: {message}", stacklevel=4)
+def upgraded(rule: str, saved: Mapping[str, Any], first: Mapping[str, Any]) -> dict[str, Any]:
+    """What takes the place of any `saved` options that release 0.1 took and that are refused now.
+
+    `first` has the options of the first group.
+    """
+    # All groups then followed the first, whatever their own values.
+    changes = {k: first[k] for k in _core.schemas[rule].shared_options if k in saved and k in first}
+    if isinstance(limit := saved.get("max_grad_norm"), numbers.Real) and limit == 0:
+        changes["max_grad_norm"] = None
+    if rule == "AdamWScheduleFree" and saved.get("weight_update") == "nearest":
+        changes["weight_update"] = "stochastic"
+    return changes
 
 
 def spell_out(cls: type, defaults: Mapping[str, Any]) -> None:

@@ -84,8 +84,9 @@ def find_sources(
         if slot.role == "scales":
             continue
         if (values := saved.get(slot.name)) is None:
-            if not tolerance.may_lack(slot):
-                raise ValueError(f"{where}.{slot.name} is missing")
+            if not tolerance.may_lack(slot) and not _is_unstarted(slot, saved.get(slots[0].name)):
+                cure = ". To start it afresh, load with convert=True" * slot.optional
+                raise ValueError(f"{where}.{slot.name} is missing{cure}")
             continue
         if slot.role != "count":
             _check_values(f"{where}.{slot.name}", values, slot, tolerance)
@@ -94,12 +95,26 @@ def find_sources(
             sources[slot.name] = _with_scales(where, slot, blocks, values, saved, tolerance)
 
     count = slots[0].name
+    own = [slot for slot in slots if slot.role in ("moment", "statistic")]
+    if any(slot.is_tied_to_count and slot.name not in sources for slot in own):
+        restarted = {count, *(slot.name for slot in own)}
+        return {name: source for name, source in sources.items() if name not in restarted}
     for slot in slots:
         if slot.from_first_step and slot.name in sources:
             sources.setdefault(count, Source(1))  # torch's SGD keeps no count.
         elif slot.from_first_step:
             sources.pop(count, None)
     return sources
+
+
+def _is_unstarted(slot: Slot, count: Any) -> bool:
+    return slot.from_first_step and count is not None and bool(count == 0)
+
+
+def check_group_statistic(name: str, slot: Slot, value: Any) -> None:
+    if not math.isfinite(value) or (slot.square and value < 0):
+        valid = "finite and at least 0" if slot.square else "finite"
+        raise ValueError(f"{name} must be {valid}, got {float(value)}")
 
 
 def _check_values(name: str, values: Array, slot: Slot, tolerance: Tolerance) -> None:
@@ -111,17 +126,12 @@ def _check_values(name: str, values: Array, slot: Slot, tolerance: Tolerance) ->
     if slot.role == "moment":
         if tolerance.recodes:
             dtypes += _ENCODINGS
-        elif not slot.compressible:
-            dtypes.append("bfloat16")  # Format 1 allows this for any moment.
-        elif found not in dtypes and found in _ENCODINGS:
-            raise _Unconverted(
+        elif found not in (*dtypes, slot.asked_dtype) and found in _ENCODINGS:
+            raise TypeError(
                 f"{name} must be {slot.dtype}, got {found}: load with convert=True to re-encode it"
             )
+        dtypes.append(slot.asked_dtype)  # Earlier releases compressed some slots that far.
     check_array(name, values, slot.shape, *dtypes)
-
-
-class _Unconverted(TypeError, ValueError):
-    """The plain optimizers promise a TypeError for this, and the torch ones a ValueError."""
 
 
 def _with_scales(

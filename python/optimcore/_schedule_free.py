@@ -1,5 +1,6 @@
 """Schedule-free AdamW, for arrays of any library."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any, Unpack
 
@@ -28,7 +29,8 @@ class AdamWScheduleFree(Optimizer):
     Args:
         warmup_steps: The learning rate rises linearly over this many steps.
 
-    The other arguments are those of `Adam`, but for `ema_decay`.
+    The other arguments are those of `Adam`, but for `ema_decay`, and for
+    `weight_update="nearest"` on 16-bit weights.
 
     Example:
         >>> p = np.zeros(1)
@@ -75,6 +77,8 @@ class AdamWScheduleFree(Optimizer):
                 self._tree.unwrapped(), self._defaults, self._overrides, {}, None, None, part
             )
             self._train_mode = train_mode
+            if torch := sys.modules.get("torch"):  # It keeps casts of the weights.
+                torch.clear_autocast_cache()
 
     def step(
         self, grads: Tree, *, grad_scale: Number | None = None, grad_norm: Number | None = None

@@ -20,12 +20,14 @@ class Slot(NamedTuple):
     initial: float
     #: Whether an option switches it on.
     optional: bool
-    #: Whether `state_dtype` applies to it.
-    compressible: bool
+    #: What `state_dtype` asks for, which is coarser than `dtype` if the slot does not allow that.
+    asked_dtype: str
     #: Whether it is never negative.
     square: bool
     #: Whether the first gradient or weight is copied into it.
     from_first_step: bool
+    #: Whether it is right only if it has had every step that is counted.
+    is_tied_to_count: bool
     #: For a moment, the name of the scales that it has as int8.
     scales: str
     #: Whether its axes are its weight's, so that it is sharded with that.

@@ -1,9 +1,11 @@
 """optimcore inside Hugging Face's Trainer."""
 
+import ast
 import contextlib
+import copy
 import inspect
 import math
-from collections import defaultdict
+import re
 from typing import Any, TypeVar
 
 import torch
@@ -15,9 +17,11 @@ from . import torch as _optimizers
 from ._types import Array
 from ._versions import require_recent
 from .torch._adafactor import TransformersAdafactor as Adafactor
-from .torch._backward import InBackward
-from .torch._measuring import Clip
+from .torch._muon_groups import divided
 from .torch._optimizer import Optimizer
+from .torch.backward import running_clip
+from .torch.backward.hooks import InBackward
+from .torch.backward.running_clip import Clip
 
 require_recent(__name__, "transformers")
 
@@ -30,6 +34,10 @@ _Trainer = TypeVar("_Trainer", bound=transformers.Trainer)
 _CLIPPING_METHODS = ("_clip_grad_norm", "_get_grad_norm")
 #: Under these, each rank has whole gradients or DTensors, and calls the optimizer's own `step`.
 _PLAIN_DISTRIBUTIONS = ("NO", "MULTI_CPU", "MULTI_GPU")
+#: Among an optimizer's keywords, the trainer takes any of these for its groups, the last first.
+_GROUP_KEYS = ("params", "model", "optimizer_dict")
+#: Any less is a rate that was meant for Adam.
+_LEAST_PRODIGY_RATE = 0.01
 
 
 def attach(
@@ -42,8 +50,8 @@ def attach(
 ) -> _Trainer:
     """Have `trainer` train with one of optimcore's optimizers, and return it.
 
-    The learning rate, betas, epsilon, decay groups and `max_grad_norm` come from the trainer's
-    arguments. Clipping moves into the optimizer's step, which also gives the logged `grad_norm`.
+    The learning rate, betas, epsilon, groups, `optim_args` and `max_grad_norm` come from the
+    trainer. Clipping moves into the optimizer's step, which also gives the logged `grad_norm`.
     Under DeepSpeed and FSDP1, and in a subclass that clips in its own way, the trainer still clips.
     For Muon, `muon_groups` divides the trainer's groups further.
 
@@ -64,17 +72,16 @@ def attach(
         )
     if trainer.optimizer is not None:
         raise ValueError("attach: the trainer already has an optimizer. Attach before training")
+    options = _optim_args(cls, trainer.args) | options
     if "weight_decay" in options:
         raise ValueError("attach: set weight_decay in the trainer's arguments, as its groups do")
-    schema = _core.schemas[cls._rule]
-    if trainer.is_deepspeed_enabled and (schema.needs_whole_tensors or schema.needs_all_tensors):
-        raise ValueError(f"attach: {cls._rule} needs whole tensors, which DeepSpeed flattens")
+    _check_rule(trainer, cls, options)
     # Bad options are refused now, and not once training starts.
     trial = cls([torch.zeros(1)], **_hyperparameters(cls, trainer.args) | options)
     clipping = _ClipInStep(trainer, options)
     frees_gradients = in_backward or options.get("offload") == "all"
     if frees_gradients:
-        _check_can_free_gradients(trainer)
+        _check_can_free_gradients(trainer, in_backward)
     if in_backward:
         clipping.adopt(trial).max_grad_norm = clipping.limit()
         trial.step_in_backward(clip).remove()
@@ -82,36 +89,102 @@ def attach(
         raise ValueError("attach: clip is for in_backward=True. Without that, clipping is exact")
 
     _undo_earlier_call(trainer)
+    given = getattr(trainer.optimizer_cls_and_kwargs, "given", trainer.optimizer_cls_and_kwargs)
 
     class Deferred(torch.optim.Optimizer):
         """It reads the trainer's arguments only when training starts, as a search changes them."""
 
-        def __new__(_, groups: list[dict[str, Any]]) -> Any:
+        def __new__(_, groups: Any) -> Any:
+            keywords = _hyperparameters(cls, trainer.args) | _from_trainer(trainer, given) | options
+            groups = list(keywords.pop("params", groups))
             if issubclass(cls, _optimizers.Muon):
-                groups = _divided_for_muon(groups, trainer.model)
-            return clipping.adopt(cls(groups, **_hyperparameters(cls, trainer.args) | options))
+                are_groups = all(isinstance(group, dict) for group in groups)
+                groups = divided(groups if are_groups else [{"params": groups}], trainer.model)
+            made = clipping.adopt(cls(groups, **keywords))
+            if clip == "running":  # A distributed checkpoint loads only the keys that are there.
+                made.param_groups[0][running_clip.HISTORY] = []
+            return made
 
-    trainer.optimizer_cls_and_kwargs = Deferred, {}
+    trainer.optimizer_cls_and_kwargs = _Choice((Deferred, {}))
+    trainer.optimizer_cls_and_kwargs.given = given
+    trainer.add_callback(_TakesEffect(trainer, clipping))
     if _can_take_over_clipping(trainer):
         clipping.install()
     if frees_gradients:
         _FreeInBackward(trainer, clipping, in_backward, clip).install()
+    if issubclass(cls, _optimizers.AdamWScheduleFree):
+        _SavesTheAverage(trainer, clipping).install()
     return trainer
 
 
+class _Choice(tuple[Any, ...]):
+    """The trainer's `optimizer_cls_and_kwargs`, which remembers those that the user had `given`."""
+
+    given: Any = None
+
+
 def _is_ours(method: Any) -> bool:
-    return isinstance(getattr(method, "__self__", None), _ClipInStep | _FreeInBackward)
+    return isinstance(getattr(method, "__self__", None), _CALLBACKS)
 
 
 def _undo_earlier_call(trainer: Any) -> None:
-    trainer.remove_callback(_ClipInStep)
-    trainer.remove_callback(_FreeInBackward)
-    for name in (*_CLIPPING_METHODS, "training_step"):
+    for callback in _CALLBACKS:
+        trainer.remove_callback(callback)
+    for name in (*_CLIPPING_METHODS, "training_step", "save_model"):
         if _is_ours(vars(trainer).get(name)):
             delattr(trainer, name)
 
 
-def _check_can_free_gradients(trainer: Any) -> None:
+def _optim_args(cls: Any, args: Any) -> dict[str, Any]:
+    """The trainer's `optim_args`, such as "momentum=0.9, nesterov=True", as keywords."""
+    options = {}
+    for entry in filter(str.strip, re.split(r",(?=\s*(?:\w+\s*=|$))", args.optim_args or "")):
+        name, has_value, text = (part.strip() for part in entry.partition("="))
+        if not has_value:
+            raise ValueError(f"attach: optim_args must be like 'a=1, b=2', got {args.optim_args!r}")
+        try:
+            options[name] = ast.literal_eval(text.title() if text.isalpha() else text)
+        except (ValueError, SyntaxError):
+            options[name] = math.inf if text == "inf" else text
+    # The trainer's own AdEMAMix takes its betas one by one.
+    betas = _hyperparameters(cls, args).get("betas", ())
+    if any(f"beta{k}" in options for k in range(1, len(betas) + 1)) and len(betas) == 3:
+        options["betas"] = tuple(options.pop(f"beta{k}", b) for k, b in enumerate(betas, 1))
+    return options
+
+
+def _from_trainer(trainer: Any, given: Any) -> dict[str, Any]:
+    """The `params` and `lr` that the user or a subclass would give the trainer's optimizer."""
+    choose = trainer.get_optimizer_cls_and_kwargs
+    if given is None and choose is transformers.Trainer.get_optimizer_cls_and_kwargs:
+        return {}
+    args = copy.copy(trainer.args)  # With an optimizer that needs nothing installed.
+    args.optim, args.optim_args = type(args.optim)("adamw_torch"), None
+    keywords = (given or choose(args, trainer.model))[1]
+    names = dict.fromkeys(_GROUP_KEYS, "params") | {"lr": "lr"}
+    return {ours: keywords[theirs] for theirs, ours in names.items() if theirs in keywords}
+
+
+def _check_rule(trainer: Any, cls: Any, options: dict[str, Any]) -> None:
+    schema = _core.schemas[cls._rule]
+    if trainer.is_deepspeed_enabled and (schema.needs_whole_tensors or schema.has_group_state):
+        raise ValueError(
+            f"attach: {cls._rule} needs the weights themselves, which DeepSpeed flattens"
+        )
+    if options.get("relative_step"):
+        raise ValueError(
+            "attach: with relative_step Adafactor sets its own rate, which the trainer's scheduler "
+            "cannot drive. Pass Trainer(optimizers=(adafactor, AdafactorSchedule(adafactor)))"
+        )
+    rate = trainer.args.learning_rate
+    if issubclass(cls, _optimizers.Prodigy) and "lr" not in options and rate < _LEAST_PRODIGY_RATE:
+        raise ValueError(
+            f"attach: Prodigy multiplies its own estimate by the learning rate, so at {rate} it "
+            f"would hardly learn. Set learning_rate=1, or pass lr={rate} here if you mean it"
+        )
+
+
+def _check_can_free_gradients(trainer: Any, in_backward: bool) -> None:
     if not hasattr(transformers.Trainer, "_clip_grad_norm"):
         problem = "the Trainer must read them to clip before transformers 5.3. Upgrade it"
     elif not _can_take_over_clipping(trainer):
@@ -120,6 +193,8 @@ def _check_can_free_gradients(trainer: Any) -> None:
         problem = "fp16's GradScaler must see them. Use bf16"
     elif trainer.args.world_size > 1 and not trainer.is_fsdp_enabled:
         problem = "DDP averages them only afterwards. Use FSDP2"
+    elif in_backward and trainer.args.auto_find_batch_size:
+        problem = "auto_find_batch_size would retry a step that is half taken. Turn that off"
     else:
         return
     raise ValueError(f"attach: in_backward and offload='all' free gradients early, but {problem}")
@@ -139,19 +214,6 @@ def _hyperparameters(cls: Any, args: Any) -> dict[str, Any]:
     prefix = "adamw_" if "adamw_betas" in names else ""
     taken = {prefix + name: value for name, value in adam.items() if prefix + name in names}
     return {"lr": args.learning_rate, **(taken if f"{prefix}betas" in names else {})}
-
-
-def _divided_for_muon(groups: list[dict[str, Any]], model: Any) -> list[dict[str, Any]]:
-    """Divides each of the trainer's groups as `muon_groups` does."""
-    kinds = [*_optimizers.muon_groups(model), {"params": []}]  # The last is for outsiders.
-    kind_of = {param: k for k, kind in enumerate(kinds) for param in kind["params"]}
-    divided = []
-    for group in groups:
-        members = defaultdict(list)
-        for param in group["params"]:
-            members[kind_of.get(param, -1)].append(param)
-        divided += [group | kinds[k] | {"params": members[k]} for k in sorted(members)]
-    return divided
 
 
 def _can_take_over_clipping(trainer: Any) -> bool:
@@ -175,7 +237,7 @@ class _ClipInStep(transformers.TrainerCallback):
 
     def __init__(self, trainer: Any, options: dict[str, Any]) -> None:
         self._trainer, self._options = trainer, options
-        self._made: Optimizer | None = None
+        self.made: Any = None
         self._own_limit: float | None = None
         self._norm: Array | None = None
 
@@ -186,7 +248,7 @@ class _ClipInStep(transformers.TrainerCallback):
         trainer.add_callback(self)
 
     def adopt(self, optimizer: Optimizer) -> Optimizer:
-        self._made, self._own_limit = optimizer, optimizer.max_grad_norm
+        self.made, self._own_limit = optimizer, optimizer.max_grad_norm
         return optimizer
 
     def optimizer(self) -> Optimizer | None:
@@ -194,7 +256,17 @@ class _ClipInStep(transformers.TrainerCallback):
         found = self._trainer.optimizer
         while isinstance(found, AcceleratedOptimizer):
             found = found.optimizer
-        return self._made if found is self._made else None
+        return self.made if found is self.made else None
+
+    def is_stepped(self) -> bool:
+        """Whether the trainer's optimizer is ours, or wraps it."""
+        found = [self._trainer.optimizer]
+        for _ in range(4):
+            if self.made is not None and any(x is self.made for x in found):
+                return True
+            inner = (x for wrapper in found for x in vars(wrapper).values())
+            found = [x for x in inner if hasattr(x, "step") and hasattr(x, "__dict__")]
+        return False
 
     def limit(self) -> float:
         """Infinity for none, because the trainer logs a norm even then."""
@@ -247,6 +319,7 @@ class _FreeInBackward(transformers.TrainerCallback):
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.on_train_end()
+        _check_can_free_gradients(self._trainer, self._steps)
         optimizer = self._optimizer()
         optimizer.zero_grad()  # The trainer clears only the model's, after an error in a last run.
         self._clipping.set_limit(optimizer)
@@ -267,3 +340,45 @@ class _FreeInBackward(transformers.TrainerCallback):
         except BaseException as error:
             optimizer._gradient_hooks().explain(error)
             raise
+
+
+class _TakesEffect(transformers.TrainerCallback):
+    """Refuses to train with another optimizer than the attached one."""
+
+    def __init__(self, trainer: Any, clipping: _ClipInStep) -> None:
+        self._trainer, self._clipping = trainer, clipping
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        if not self._clipping.is_stepped():
+            raise RuntimeError(
+                "attach: this trainer has made another optimizer, and would not use the attached "
+                "one. If its create_optimizer is overridden, build one of optimcore.torch there. "
+                'Under DeepSpeed, delete the "optimizer" block from the config'
+            )
+
+
+class _SavesTheAverage(transformers.TrainerCallback):
+    """Has a schedule-free model hold its average when it is saved, and when training ends."""
+
+    def __init__(self, trainer: Any, clipping: _ClipInStep) -> None:
+        self._trainer, self._clipping = trainer, clipping
+
+    def install(self) -> None:
+        self._save_model = self._trainer.save_model
+        self._trainer.save_model = self.save_model
+        self._trainer.add_callback(self)
+
+    def save_model(self, *arguments: Any, **options: Any) -> Any:
+        self.on_epoch_end()
+        return self._save_model(*arguments, **options)
+
+    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+        """The end of training would be too late: the trainer may have loaded its best model."""
+        if self._clipping.made is not None:
+            self._clipping.made.eval()
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._clipping.made.train()
+
+
+_CALLBACKS = (_ClipInStep, _FreeInBackward, _TakesEffect, _SavesTheAverage)

@@ -7,6 +7,7 @@ _require_recent(__name__, "torch")
 from . import _optimizers
 from ._adafactor import Adafactor
 from ._clipping import adaptive_clip_grad_, clip_grad_norm_, clip_grad_value_
+from ._distributed_checkpoint import load_distributed
 from ._group_norm import GroupNorm, group_norm
 from ._muon import Muon
 from ._muon_groups import muon_groups
@@ -25,6 +26,7 @@ __all__ = [
     "clip_grad_norm_",
     "clip_grad_value_",
     "group_norm",
+    "load_distributed",
     "muon_groups",
     "replace_group_norm",
     "restore_group_norm",

@@ -76,14 +76,20 @@ class TransformersAdafactor(_ForRealWeights):
     @staticmethod
     def _get_lr(group: Group, state: State) -> float:
         """The last step's `size`, which transformers' `AdafactorSchedule` asks for."""
-        size, t = group["lr"], max(int(state["step"]), 1)
+        size, t = group["lr"], max(int(state.get("step", 1)), 1)
         if group["relative_step"]:
             size = min(1e-6 * t if group["warmup_init"] else 1e-2, 1 / math.sqrt(t))
-        scale = max(group["eps"][1], float(state["RMS"])) if group["scale_parameter"] else 1
-        return float(size * scale)
+        if not group["scale_parameter"]:
+            return float(size)
+        # Before the first step, that schedule asks about each group's first parameter.
+        first = group["params"][0].detach()
+        rms = state["RMS"] if state.get("step") else first.float().square().mean().sqrt()
+        return float(size * max(group["eps"][1], float(rms)))
 
     def _translated(self, saved: dict[str, Any]) -> dict[str, Any]:
-        return saved | {"state": {key: _as_ours(state) for key, state in saved["state"].items()}}
+        return saved | {
+            "state": {key: state and _as_ours(state) for key, state in saved["state"].items()}
+        }
 
 
 def _as_ours(state: State) -> State:

@@ -4,17 +4,22 @@ import copy
 import re
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from .. import _core
-from .._options import DEFAULTS, SHARED
+from .._options import DEFAULTS, SHARED, upgraded
 from .._saved_state import Source, Tolerance, read_count
+from .._slots import Slot
 from .._types import Array
-from . import _group_state, _measuring
+from . import _group_state
+from ._groups import Member
 from ._shards import is_dtensor, local, wrap
 from ._state import State, StateSpec
+from .backward import running_clip
+from .interop import bitsandbytes, callers
 
 if TYPE_CHECKING:
     from ._optimizer import Optimizer
@@ -42,12 +47,14 @@ def load(optimizer: "Optimizer", saved: dict[str, Any], convert: bool) -> None:
     where = f"{optimizer._rule}.load_state_dict"
     _check_sizes(where, optimizer.param_groups, saved)
     saved = optimizer._translated(saved)
+    bitsandbytes.refuse_theirs(where, saved)
     groups = _read_groups(where, optimizer, saved, convert)
     optimizer._check(groups)
     for group in saved["param_groups"]:
         _group_state.check_saved(where, optimizer._rule, group)
-        _measuring.check_saved(where, group)
+        running_clip.check_saved(where, group)
     checked = _read_states(where, optimizer, groups, saved, convert)
+    _refuse_partial_load(checked)
     _warn_of_replaced_options(where, optimizer, groups)
 
     optimizer._half_loaded = True
@@ -57,7 +64,8 @@ def load(optimizer: "Optimizer", saved: dict[str, Any], convert: bool) -> None:
         optimizer.param_groups, groups, saved["param_groups"], strict=True
     ):
         group.update(_group_state.refilled(optimizer._rule, own, group))
-        group.update(_measuring.refilled(own, other))
+        group.pop(running_clip.HISTORY, None)
+        group.update(running_clip.refilled(own, other))
     _adopt_groups(optimizer.param_groups, groups)
     optimizer.defaults.update({name: groups[0][name] for name in SHARED})
     old = {param: optimizer.state.get(param, {}) for param, *_ in checked}
@@ -67,6 +75,8 @@ def load(optimizer: "Optimizer", saved: dict[str, Any], convert: bool) -> None:
         if not optimizer._captured:
             live = {}  # That frees its memory before more is taken. A graph needs it to stay.
         optimizer.state[param] = spec.filled(sources, live, optimizer._captured) | others
+        if "ema" not in sources and any(slot.role == "average" for slot in spec.slots):
+            optimizer._unstarted.add(param, optimizer.state[param]["ema"])
     for engine in (optimizer._engine, *optimizer._device_engines.values()):
         engine.mark_unfitted()
     optimizer._half_loaded = False
@@ -90,10 +100,14 @@ def _read_groups(
         if name not in may_lack and any(name not in group for group in both[1]):
             raise ValueError(f"{where}: this is another optimizer's checkpoint: it lacks {name}")
     kept = ["params", "offload", *[*_OWN_OPTIONS, "min_8bit_size"] * convert]
-    return [
-        own | _without_offload(other) | optimizer._constants | {k: own[k] for k in kept if k in own}
-        for own, other in zip(*both, strict=True)
-    ]
+    groups = []
+    for own, other in zip(*both, strict=True):
+        # Our checkpoints leave these options out where they have their defaults.
+        left_out = optimizer._sparse_options if "state_dtype" in other else ()
+        group = {key: own[key] for key in own.keys() if key not in left_out}  # noqa: SIM118
+        group |= _without_offload(other) | upgraded(optimizer._rule, other, both[1][0])
+        groups.append(group | optimizer._constants | {k: own[k] for k in kept if k in own})
+    return groups
 
 
 def _without_offload(group: dict[str, Any]) -> dict[str, Any]:
@@ -108,26 +122,44 @@ def _read_states(
     _check_keys(where, keys, saved["state"])
     schema = _core.schemas[optimizer._rule]
     hyperparameters = list(map(_rules_hyperparameters, saved["param_groups"]))
+    declared = list(map(schema.declared_slots, saved["param_groups"]))
+    states = [(m, saved["state"].get(keys[m.position], {})) for m in optimizer._members()]
+    # A checkpoint does not say which dtype its weights had. But if one of a group's weights has a
+    # master, then all others of that dtype should.
+    with_master = {
+        (member.group, member.param.dtype)
+        for member, state in states
+        if state and _has_master(state)
+    }
     checked = []
-    for member in optimizer._members():
-        if not (state := saved["state"].get(keys[member.position])):
+    for member, state in states:
+        if state is not None and not state:
             continue
         spec = optimizer._spec(member, groups, ".load_state_dict")
+        _refuse_none(spec, state)
         theirs = saved["param_groups"][member.group]
+        saved_with = {name for name, (is_used, _) in declared[member.group].items() if is_used}
+        if theirs.get("ema_decay") is not None:
+            saved_with.add("ema")
+        if (member.group, member.param.dtype) in with_master and not _has_master(state):
+            saved_with |= {"master", "master_remainder"}
         others = spec.others(state)
         # Either of these alone may come from a subclass, or from a rule with the same state.
         if foreign := hyperparameters[member.group] - optimizer.param_groups[member.group].keys():
-            _refuse_unknown_state(spec, others, schema.state_names(theirs), min(foreign))
+            _refuse_unknown_state(spec, others, list(declared[member.group]), min(foreign))
         tolerance = Tolerance(
-            may_lack=lambda slot: slot.optional,
+            may_lack=partial(_may_lack, set() if convert else saved_with),
             casts=True,
             # Our own checkpoint may be from before its state could follow a new `state_dtype`.
             recodes=convert or "state_dtype" in theirs,
             reblocks=convert,
         )
         sources = spec.sources(state, tolerance)
-        if "step" in sources:
-            read_count(f"{spec.where}.step", sources["step"].values)
+        if "step" in sources and read_count(f"{spec.where}.step", sources["step"].values) == 0:
+            # A partial load has filled such a slot from an optimizer that keeps no count.
+            first = (sources.get(slot.name) for slot in spec.slots if slot.from_first_step)
+            if any(source is not None and _is_nonzero(source) for source in first):
+                sources["step"] = Source(1)
         copies = {
             key: _copy_to(value, "cpu" if spec.is_offloaded else spec.param.device)
             for key, value in others.items()
@@ -135,6 +167,46 @@ def _read_states(
         }
         checked.append(_Checked(member.param, spec, sources, copies))
     return checked
+
+
+def _has_master(state: State) -> bool:
+    return "master" in state or "master_remainder" in state
+
+
+def _may_lack(saved_with: set[str], slot: Slot) -> bool:
+    return slot.optional and slot.name not in saved_with
+
+
+def _refuse_none(spec: StateSpec, state: State | None) -> None:
+    if state is None:
+        raise ValueError(
+            f"{spec.where} has None for its state. Without that entry it starts afresh"
+        )
+    for slot in spec.slots:
+        if state.get(slot.key, ...) is None:
+            cure = ". To start it afresh, delete that entry and pass convert=True" * slot.optional
+            raise ValueError(f"{spec.where}.{slot.key} is missing: it is None{cure}")
+
+
+def _is_nonzero(source: Source) -> bool:
+    return not torch.is_tensor(source.values) or bool(local(source.values).any())
+
+
+def _refuse_partial_load(checked: list[_Checked]) -> None:
+    """Release 0.1 saved as int8 the slots that now stay in bfloat16, under other keys. A partial
+    distributed load skips those, and leaves zeros beside the count and the other moments."""
+    kept_finer, others = [], []
+    for _, spec, sources, _ in checked:
+        moments = [slot for slot in spec.slots if slot.role == "moment" and slot.name in sources]
+        finer = [s for s in moments if (s.dtype, s.asked_dtype) == ("bfloat16", "int8")]
+        kept_finer += [(spec, slot, sources[slot.name]) for slot in finer]
+        others += [sources[slot.name] for slot in moments if finer and slot not in finer]
+    if not any(_is_nonzero(source) for *_, source in kept_finer) and any(map(_is_nonzero, others)):
+        spec, slot, _ = kept_finer[0]
+        raise ValueError(
+            f"{spec.where}.{slot.name} has not been loaded, while the rest of its state has. Load "
+            "a distributed checkpoint of an earlier release with optimcore.torch.load_distributed"
+        )
 
 
 def _rules_hyperparameters(group: dict[str, Any]) -> set[str]:
@@ -195,6 +267,8 @@ def _adopt_groups(live: Groups, loaded: Groups) -> None:
             lr.fill_(rate)
         else:  # An earlier group shares it, and has another rate.
             lr = torch.full_like(lr, rate)
+        for key in group.keys() - values.keys():
+            del group[key]
         group.update(values, lr=lr)
 
 
@@ -219,8 +293,24 @@ def groups_for_saving(rule: str, groups: Groups) -> None:
     for group in groups:
         group.pop("offload", None)
         group.update(_group_state.as_numbers(rule, group))
-        if _measuring.HISTORY in group:
-            group[_measuring.HISTORY] = _measuring.as_list(group[_measuring.HISTORY])
+    key, rows = running_clip.HISTORY, sum(len(group["params"]) for group in groups)
+    if groups and (key in groups[0] or callers.is_listing_keys_to_load()):
+        groups[0][key] = running_clip.as_list(groups[0].get(key, []), rows)
+
+
+def incomplete(optimizer: "Optimizer") -> list[Member]:
+    """Those whose state lacks a slot that an option has asked for since their last step."""
+    needed: dict[Any, list[Slot]] = {}
+    found = []
+    for member in optimizer._members():
+        if state := optimizer.state.get(member.param):
+            kind = member.group, member.param.dtype, member.param.ndim
+            if kind not in needed:
+                slots = optimizer._spec(member, optimizer.param_groups).slots
+                needed[kind] = [slot for slot in slots if slot.role != "scales"]
+            if any(s.name not in state and f"{s.name}_int8" not in state for s in needed[kind]):
+                found.append(member)
+    return found
 
 
 def for_saving(optimizer: "Optimizer") -> dict[Any, State]:

@@ -1,32 +1,35 @@
 """Clipping the gradients of parameters in place."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 
 import torch
 
 from .. import _core
 from .._types import Array, Number
-from . import _backward, _ranks, _shards
+from . import _ranks, _shards
+from .backward import placeholder
 
 Parameters = Array | Iterable[Array]
 
 
-def _listed(parameters: Parameters) -> list[Array]:
+def _listed(parameters: Parameters, may_be_empty: bool = False) -> list[Array]:
     listed = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-    if not listed and isinstance(parameters, Iterator):
-        message = "`parameters` is an empty generator, so no gradient is clipped. Was it used up?"
-        warnings.warn(message, stacklevel=4)
+    if not listed and isinstance(parameters, Iterator) and not may_be_empty:
+        raise ValueError(
+            "`parameters` is an empty generator, so nothing would be clipped. If it has been used "
+            "up, call model.parameters() again, or keep a list"
+        )
     return listed
 
 
 def _with_grads(where: str, listed: list[Array]) -> tuple[list[Array], list[Array], bool]:
     """Those with a gradient, each once; their gradients; and whether all are plain and together."""
-    _backward.refuse_freed(where, listed)
     params = [p for p in {id(p): p for p in listed}.values() if p.grad is not None]
     grads = [p.grad for p in params]
     plain = set(map(type, grads)) <= {torch.Tensor}
     if not plain:
+        if any(map(placeholder.contents_of, grads)):
+            placeholder.refuse(f"{where} is given a gradient")
         for param in params:
             param.grad = _shards.aligned_grad(param)
         grads = [p.grad for p in params]
@@ -60,7 +63,7 @@ def clip_grad_norm_(
     """
     where = "clip_grad_norm_"
     _ranks.check_group(where, shard_group)
-    listed = _listed(parameters)
+    listed = _listed(parameters, may_be_empty=shard_group is not None)
     group = shard_group or _ranks.only_group(where, _ranks.fsdp_groups(listed))
     _, grads, together = _with_grads(where, listed)
     order = float(norm_type) if isinstance(norm_type, str) else norm_type

@@ -20,7 +20,7 @@ class Transfer(NamedTuple):
 
     param: Array
     owner: int
-    axis: int
+    axes: int
     local: _core.Buffer
     whole: _core.Buffer | None
 
@@ -61,7 +61,7 @@ def exchange(described: Sequence[tuple[Any, ...]], is_gather: bool) -> None:
     parts: dict[Any, tuple[list[list[Array]], list[list[Array]]]] = defaultdict(
         lambda: ([[] for _ in peers.places], [[] for _ in peers.places])
     )
-    for param, owner, axis, local_buffer, whole_buffer in transfers:
+    for param, owner, axes, local_buffer, whole_buffer in transfers:
         local = torch.from_dlpack(local_buffer)
         whole = None if whole_buffer is None else torch.from_dlpack(whole_buffer)
         ours, theirs = parts[local.dtype]
@@ -69,7 +69,8 @@ def exchange(described: Sequence[tuple[Any, ...]], is_gather: bool) -> None:
             if number == owner:
                 ours[peer].append(local)
             if whole is not None:
-                theirs[peer].append(whole[tuple(part_at(param, coordinate)[:axis])])
+                part = enumerate(part_at(param, coordinate))
+                theirs[peer].append(whole[*(s if axes >> k & 1 else slice(None) for k, s in part)])
     for dtype, (ours, theirs) in parts.items():
         sources, targets = (ours, theirs) if is_gather else (theirs, ours)
         sent, sent_sizes, sent_views = _packed(sources, dtype, device)
@@ -82,9 +83,9 @@ def exchange(described: Sequence[tuple[Any, ...]], is_gather: bool) -> None:
 def add_up(described: Sequence[tuple[Any, ...]]) -> None:
     """One all-reduce for each axis of a mesh along which any of these is cut."""
     sums = defaultdict(list)
-    for param, _, axis, buffer, _ in described:
+    for param, _, axes, buffer, _ in described:
         for mesh_axis in sharded_axes(param):
-            if param.placements[mesh_axis].dim == axis:
+            if axes >> param.placements[mesh_axis].dim & 1:
                 sums[param.device_mesh, mesh_axis].append(torch.from_dlpack(buffer))
     for (mesh, mesh_axis), parts in sums.items():
         joined = torch.cat(parts).to(mesh.device_type)

@@ -95,7 +95,7 @@ def _stand_ins(optimizer: "Optimizer", members: Sequence[Member]) -> dict[int, _
     for position, g, param in members:
         if not _sparse.is_sparse(param.grad):
             continue
-        if not optimizer._takes_sparse:
+        if type(optimizer)._for_sparse is None:
             raise TypeError(
                 f"{optimizer._rule}: grads{path_of(optimizer.param_groups, position)} is sparse, "
                 "which only SGD and Adagrad take. Use one of those, or sparse=False in the layer"
@@ -130,6 +130,9 @@ def _empty_step(optimizer: "Optimizer", given: Arguments) -> tuple[Array | None,
 
 def _groups_on(optimizer: "Optimizer", device: Any, copy_state: bool = False) -> list[Group]:
     groups = [group | {"lr": _to(group["lr"], device)} for group in optimizer.param_groups]
+    for group in groups if (for_sparse := type(optimizer)._for_sparse) else ():
+        if any(p.grad is not None and _sparse.is_sparse(p.grad) for p in group["params"]):
+            group.update(for_sparse(group))
     for group in groups if copy_state else ():
         group.update(_group_state.copied(optimizer._rule, group, device))
     return groups

@@ -239,7 +239,31 @@ def _widened(
     return weight, bias
 
 
-class GroupNorm(torch.nn.GroupNorm):
+class UnfusedByHooks(torch.nn.Module):
+    """A norm that has taken over a block's SiLU, or what stands for that SiLU. A hook on either
+    would see other values than in the stock model, so registering one ends the fusion."""
+
+    def _unfuse(self) -> None:
+        for layer in vars(self).get("_fused_layers", ()):
+            if vars(layer).pop("_took_activation", False):
+                layer.activation = None
+            layer.is_fused, layer._fused_layers = False, ()
+
+    def _registering(name: Any) -> Any:
+        def register(self: Any, *arguments: Any, **options: Any) -> Any:
+            self._unfuse()
+            return getattr(torch.nn.Module, name)(self, *arguments, **options)
+
+        return register
+
+    register_forward_hook = _registering("register_forward_hook")
+    register_forward_pre_hook = _registering("register_forward_pre_hook")
+    register_full_backward_hook = _registering("register_full_backward_hook")
+    register_full_backward_pre_hook = _registering("register_full_backward_pre_hook")
+    del _registering
+
+
+class GroupNorm(torch.nn.GroupNorm, UnfusedByHooks):
     """`torch.nn.GroupNorm`, with `activation="silu"` to apply that in the same pass."""
 
     __constants__: ClassVar = [*torch.nn.GroupNorm.__constants__, "activation"]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .. import _core
-from .._saved_state import read_count
+from .._saved_state import check_group_statistic, read_count
 from .._slots import Slot, as_slots
 from ._groups import Group
 from ._shards import local
@@ -26,14 +26,13 @@ def initial(rule: str, group: Group) -> dict[str, float]:
 
 
 def check(where: str, rule: str, group: Group) -> None:
-    for name in initial(rule, group).keys() & group.keys():
-        value = group[name]
+    for slot in (slot for slot in _slots(rule, group) if slot.name in group):
+        name, value = slot.name, group[slot.name]
         if not (isinstance(value, numbers.Real) or (torch.is_tensor(value) and value.ndim == 0)):
             raise TypeError(f"{where}: a group's {name} must be a number, got {value!r}")
         if name == "k":
             read_count(f"{where}: a group's k", value)
-        if name in ("d", "d_max", "weight_sum") and not float(value) >= 0:
-            raise ValueError(f"{where}: a group's {name} must be at least 0, got {value}")
+        check_group_statistic(f"{where}: a group's {name}", slot, value)
 
 
 def check_saved(where: str, rule: str, group: Group) -> None:

@@ -3,26 +3,27 @@
 import functools
 import threading
 import warnings
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, ClassVar, cast
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from .. import _core
 from .._interrupts import deferred_interrupts
 from .._optimizer import StepInfo
-from .._options import DEFAULTS, SHARED, Options, gather, spell_out, warn_of_zero_limit
+from .._options import DEFAULTS, SHARED, Options, gather, spell_out, upgraded
 from .._slots import as_slots
 from .._types import Array, Number
-from . import _averages, _checkpoint, _general_step, _group_state, _ranks, _scaler, _shards, _sparse
-from ._backward import GradientHooks, InBackward
+from . import _averages, _checkpoint, _general_step, _group_state, _ranks, _shards, _sparse
 from ._general_step import Arguments
 from ._groups import GroupWithOffload, Member, members_of, path_of, tidy
-from ._measuring import Clip
 from ._state import State, StateSpec
+from .backward.hooks import GradientHooks, InBackward, take_over
+from .backward.running_clip import Clip
+from .interop import callers, grad_scaler, wrappers
 
 
 class TorchOptions(Options, total=False):
@@ -42,6 +43,27 @@ KEYWORDS = DEFAULTS | {
 }
 
 
+_OPTION_NAMES = {name for schema in _core.schemas.values() for name in schema.defaults()}
+
+
+def _is_public(cls: type) -> bool:
+    return cls.__module__.startswith("optimcore.")
+
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def on_the_optimizer(method: _Method) -> _Method:
+    """Lightning's wrapper is a subclass of the optimizer that forwards reads, but not writes. So a
+    method that is called on it must run on the optimizer itself."""
+
+    @functools.wraps(method)
+    def forwarded(self: "Optimizer", *arguments: Any, **options: Any) -> Any:
+        return method(self._itself(), *arguments, **options)
+
+    return cast(_Method, forwarded)
+
+
 class Optimizer(torch.optim.Optimizer):
     _rule: ClassVar[str]
     #: A function that names a group's rule, where that depends on the group.
@@ -52,11 +74,16 @@ class Optimizer(torch.optim.Optimizer):
     _keywords: ClassVar[dict[str, Any]] = KEYWORDS
     #: The rule's hyperparameters that its namesake in another library lacks.
     _added_options: ClassVar[tuple[str, ...]] = ()
-    _takes_sparse: ClassVar[bool] = False
+    #: Groups have these keys only where they are not at their defaults, because a distributed
+    #: checkpoint cannot load into an optimizer that has more keys than were saved.
+    _sparse_options: ClassVar[dict[str, Any]] = {"offload": None}
+    #: What changes in a group when a sparse gradient is made dense. None refuses those.
+    _for_sparse: ClassVar[Callable[[dict[str, Any]], dict[str, Any]] | None] = None
     state: dict[Any, Any]
     param_groups: list[dict[str, Any]]
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
         spell_out(cls, cls._keywords)
         if "step" in vars(cls) and "_step_supports_amp_scaling" not in vars(cls):
             cls._step_supports_amp_scaling = False  # Its own code may expect unscaled gradients.
@@ -65,15 +92,17 @@ class Optimizer(torch.optim.Optimizer):
         """Sets the optimizer up from the arguments of its constructor."""
         defaults = gather(self._rule, arguments, self._keywords) | self._constants
         shard_group = defaults.pop("shard_group")
-        if defaults["offload"] is None:
-            del defaults["offload"]  # Groups have that key only where it is used.
+        for name, usual in self._sparse_options.items():
+            if defaults[name] is usual:
+                del defaults[name]
         _ranks.check_group(self._rule, shard_group)
-        warn_of_zero_limit(self._rule, defaults["max_grad_norm"])
         self._make_private(chosen=arguments["options"])
         self._shard_group = shard_group or _ranks.group_of_enclosing_zero()
         torch.optim.Optimizer.__init__(self, defaults.pop("params"), defaults)
 
     def _make_private(self, chosen: Iterable[str]) -> None:
+        wrappers.forward_attributes(Optimizer)
+        self._itself = weakref.ref(self)
         self._lock = threading.RLock()
         self._engine = self._new_engine()
         # For parameters that span devices, as one engine serves one device.
@@ -86,15 +115,24 @@ class Optimizer(torch.optim.Optimizer):
         self._fsdp_groups: set[Any] | None = None
         self._swapped = self._captured = self._half_loaded = self._accumulating = False
         self._hooks: GradientHooks | None = None
+        self._unstarted = _averages.UnstartedAverages()
         #: The last step's `grad_norm` and `skipped`.
         self.last_step: StepInfo | None = None
 
     def _new_engine(self) -> _core.TorchOptimizer:
         return _core.TorchOptimizer(self._rule, type(self)._rule_of)
 
+    def __getstate__(self) -> dict[str, Any]:
+        self._require_own_weights("a copy")
+        self._unstarted.follow_weights(self, self._members())
+        return dict(super().__getstate__())
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_lock" not in vars(self):
+            first = dict(self.param_groups[0])
+            for values in (self.defaults, *self.param_groups):
+                values.update(upgraded(self._rule, values, first))
             self._make_private(k for k, v in DEFAULTS.items() if self.defaults.get(k, v) != v)
             if any(group.get("offload") == "all" for group in self.param_groups):
                 self._gradient_hooks().refresh()
@@ -105,19 +143,22 @@ class Optimizer(torch.optim.Optimizer):
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        groups = self.__dict__.get("param_groups")
+        # `_itself` leads through a wrapper, and is missing until the optimizer has been set up.
+        is_option = name in SHARED or name in _OPTION_NAMES
+        real = getattr(self, "_itself", lambda: None)() if is_option else None
+        groups = vars(real).get("param_groups") if real is not None else None
         if groups and name in SHARED:
-            self._check([group | {name: value} for group in groups])
-            warn_of_zero_limit(self._rule, value if name == "max_grad_norm" else None)
-            for values in (self.defaults, *groups):
+            real._check([group | {name: value} for group in groups])
+            for values in (real.defaults, *groups):
                 values[name] = value
-            self._chosen.add(name)
-            return
+            real._chosen.add(name)
         # A subclass may have its own use for such a name.
-        if groups and name in (*self.defaults, "offload") and type(self).__module__ == __package__:
-            message = f"{self._rule}: setting .{name} has no effect. Set it in each of param_groups"
-            warnings.warn(message, stacklevel=2)
-        object.__setattr__(self, name, value)
+        elif groups and name in (*real.defaults, "offload") and _is_public(type(real)):
+            raise AttributeError(
+                f"{self._rule}: setting .{name} has no effect. Set it in each of param_groups"
+            )
+        else:
+            object.__setattr__(self, name, value)
 
     def _check(self, groups: list[dict[str, Any]]) -> None:
         if any(group["differentiable"] for group in groups):
@@ -126,6 +167,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def _check_params(self, group: dict[str, Any]) -> None:
         """Refuses the parameters of a valid new group, if the rule cannot take them."""
+
+    def _respell(self, group: dict[str, Any], given: list[str]) -> None:
+        """Renames those of a new group's `given` keys that another library spells differently."""
 
     def _gradient_hooks(self) -> GradientHooks:
         self._hooks = self._hooks or GradientHooks(self)
@@ -142,7 +186,8 @@ class Optimizer(torch.optim.Optimizer):
         # Finding a name takes time for each group, which only named parameters are worth.
         path = path_of(groups, position) if "param_names" in groups[group] else f"[{position}]"
         where = f"{self._rule}{caller}: params{path}"
-        return StateSpec(real, as_slots(slots), where, param.is_complex())
+        declared = functools.partial(_core.schemas[self._rule].declared_slots, groups[group])
+        return StateSpec(real, as_slots(slots), where, param.is_complex(), declared)
 
     def _completed(self, group: dict[str, Any], earlier: list[dict[str, Any]]) -> dict[str, Any]:
         """Has torch check a new group against the `earlier` ones, and fill in its defaults."""
@@ -155,11 +200,12 @@ class Optimizer(torch.optim.Optimizer):
         finally:
             self.param_groups = live
 
+    @on_the_optimizer
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         given = list(param_group) if isinstance(param_group, dict) else []
         with self._lock:
             if self._hooks is not None:
-                self._hooks.require_no_step("add_param_group")
+                self._hooks.require_no_step("add_param_group:")
             # torch looks through all earlier parameters for a repeat, so it is shown them only if
             # there may be one. Adding many groups would otherwise take quadratic time.
             group = self._completed(
@@ -167,10 +213,12 @@ class Optimizer(torch.optim.Optimizer):
             )
             if not self._param_ids.isdisjoint(map(id, group["params"])):
                 self._completed(group, self.param_groups)
+            self._respell(group, given)
             tidy(self._rule, group, self.defaults)
             # With the first, which is enough to compare what all groups share.
             self._check([*self.param_groups[:1], group])
             self._check_params(group)
+            take_over(group["params"], self._hooks)
             _group_state.start(self._rule, group)
             self.param_groups.append(GroupWithOffload(group) if "offload" in group else group)
             self._param_ids.update(map(id, group["params"]))
@@ -187,10 +235,7 @@ class Optimizer(torch.optim.Optimizer):
         @functools.wraps(func)
         def step(self: Optimizer, *args: Any, **options: Any) -> Any:
             watched = (
-                self._optimizer_step_pre_hooks
-                or self._optimizer_step_post_hooks
-                or _global_optimizer_pre_hooks
-                or _global_optimizer_post_hooks
+                grad_scaler.has_step_hooks(self)
                 or torch.compiler.is_compiling()
                 or torch.autograd._profiler_enabled()
             )
@@ -212,20 +257,24 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if self._hooks is None:
+        if self.last_step is None and callers.is_making_state():
+            self._make_state([m for m in self._members() if m.param.grad is not None])
+        elif self._hooks is None:
             self._step(None, grad_norm)
         else:
             self._hooks.finish_step(grad_norm)
         return loss
 
-    _step_supports_amp_scaling: Any = _scaler.SupportsAmpScaling(step)
+    _step_supports_amp_scaling: Any = grad_scaler.SupportsAmpScaling(step)
 
+    @on_the_optimizer
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """As torch's. It also clears gradients on the host, and ends a step that backward began."""
+        """As torch's. It also ends a step that backward began."""
         if self._hooks is not None:
-            self._hooks.zero_grad()
+            self._hooks.zero_grad(set_to_none)
         super().zero_grad(set_to_none)
 
+    @on_the_optimizer
     def step_in_backward(self, clip: Clip = None) -> InBackward:
         """From now on, step each parameter as soon as its gradient is complete, and free that.
 
@@ -243,6 +292,7 @@ class Optimizer(torch.optim.Optimizer):
         with self._lock:
             return InBackward(self, clip)
 
+    @on_the_optimizer
     @contextmanager
     def accumulating(self) -> Iterator[None]:
         """Inside this, a backward pass only accumulates, even under `step_in_backward`."""
@@ -259,11 +309,13 @@ class Optimizer(torch.optim.Optimizer):
         """Steps all parameters, or only the `members`, at a cost that grows with those alone.
         `more` are further `Arguments`."""
         own = self.__dict__
-        scale, found = _scaler.handed_over(own)
+        scale, found = grad_scaler.handed_over(own)
         if norm is not None and _shards.is_dtensor(norm):
             norm = cast(Any, norm).full_tensor()
         with self._lock:
             self._require_ready()
+            if self._unstarted:
+                self._unstarted.start(self, members or self._members())
             if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
                 own["_captured"] = True
             given = Arguments(scale, norm, found, **more)
@@ -280,6 +332,8 @@ class Optimizer(torch.optim.Optimizer):
                 _general_step.fit_and_step(self, members or self._members(), given)
             elif answer[1] is not None:  # An early part has no answer.
                 own["last_step"] = StepInfo(*answer)
+            if scale is not None and grad_scaler.has_step_hooks(self):
+                grad_scaler.unscale_for_post_hooks(self)
 
     def _across_ranks(self, members: Sequence[Member] | None, given: Arguments) -> Arguments:
         """Adds the part of any ranks that hold other parameters, or other flat shards of these."""
@@ -310,7 +364,14 @@ class Optimizer(torch.optim.Optimizer):
     def _require_between_steps(self, what: str) -> None:
         self._require_whole_state()
         if self._hooks is not None:
-            self._hooks.require_no_step(what)
+            self._hooks.require_no_step(f"{what}:")
+
+    def _require_own_weights(self, what: str) -> None:
+        if self._swapped:
+            raise RuntimeError(
+                f"{self._rule}: {what} is refused inside swap_ema(), as training would resume from "
+                "the averages. Save or load a run outside it; only the model is to be saved inside"
+            )
 
     def _require_whole_state(self) -> None:
         if self._half_loaded:
@@ -334,19 +395,35 @@ class Optimizer(torch.optim.Optimizer):
                     self.state.pop(param) if old is None else self.state.update({param: old})
                 raise
 
+    def _make_state(self, members: Sequence[Member]) -> None:
+        """Outside a step, gives these parameters the state that one would."""
+        with self._lock, torch.inference_mode(False):
+            lacking = [m.param for m in members if "ema" not in self.state.get(m.param, ())]
+            with self._fitted_state(members):
+                for param in lacking:
+                    if "ema" in self.state[param]:
+                        self._unstarted.add(param, self.state[param]["ema"])
+
     @property
+    @on_the_optimizer
     def ema(self) -> list[Array | None] | None:
         """Each parameter's average, or None in a group without `ema_decay`. None if all are."""
         return _averages.of(self)
 
+    @on_the_optimizer
     def swap_ema(self) -> AbstractContextManager[None]:
         """Has the parameters hold their averages for a while, and then their own bits again."""
         return _averages.swapped_in(self)
 
+    @on_the_optimizer
     def state_dict(self) -> dict[str, Any]:
         """As torch's optimizers give it: the moments are the live tensors, not copies."""
         with self._lock, deferred_interrupts():
+            wrappers.forward_attributes(Optimizer)  # accelerate's wrapper starts with this call.
             self._require_between_steps("state_dict")
+            self._require_own_weights("state_dict")
+            self._make_state(_checkpoint.incomplete(self))
+            self._unstarted.follow_weights(self, self._members())
             live = self.state
             self.state = defaultdict(dict, _checkpoint.for_saving(self))
             try:
@@ -356,6 +433,7 @@ class Optimizer(torch.optim.Optimizer):
             _checkpoint.groups_for_saving(self._rule, saved.get("param_groups", []))
             return saved
 
+    @on_the_optimizer
     def load_state_dict(self, state_dict: dict[str, Any], convert: bool = False) -> None:
         """Copy in our state or a torch optimizer's. If any of it does not fit, nothing changes.
 
@@ -369,10 +447,18 @@ class Optimizer(torch.optim.Optimizer):
             saved = hook(self, saved) or saved
         with self._lock, deferred_interrupts(), torch.no_grad():
             if self._hooks is not None:
-                self._hooks.require_no_step("load_state_dict")
-            _checkpoint.load(self, saved, convert)
+                self._hooks.require_no_step("load_state_dict:")
+            self._require_own_weights("load_state_dict")
+            with self._grouped_as(saved.get("param_groups", [])):
+                _checkpoint.load(self, saved, convert)
+            if self._hooks is not None:
+                self._hooks.refresh()
         for hook in self._optimizer_load_state_dict_post_hooks.values():
             hook(self)
+
+    def _grouped_as(self, saved_groups: list[dict[str, Any]]) -> AbstractContextManager[None]:
+        """Regroups the parameters for a checkpoint, and takes that back on an error."""
+        return nullcontext()
 
     def _translated(self, saved: dict[str, Any]) -> dict[str, Any]:
         """A checkpoint in torch's own terms, for an optimizer that reads another library's."""

@@ -2,9 +2,11 @@
 
 from typing import Any, ClassVar, Literal, Unpack
 
+import torch
+
 from .._types import Number
-from . import _bitsandbytes
 from ._optimizer import KEYWORDS, Optimizer, TorchOptions
+from .interop import bitsandbytes
 
 __all__ = [
     "LAMB",
@@ -96,12 +98,12 @@ class AdamW8bit(AdamW):
         **options: Unpack[TorchOptions],
     ) -> None:
         arguments = dict(locals())
-        for name in _bitsandbytes.FIXED_ARGUMENTS:
-            _bitsandbytes.check_fixed("AdamW8bit", name, arguments.pop(name))
+        for name in bitsandbytes.FIXED_ARGUMENTS:
+            bitsandbytes.check_fixed("AdamW8bit", name, arguments.pop(name))
         self._start(arguments)
 
     def _translated(self, saved: dict[str, Any]) -> dict[str, Any]:
-        return _bitsandbytes.translated("AdamW8bit", saved, self.param_groups)
+        return bitsandbytes.translated("AdamW8bit", saved, self.param_groups)
 
 
 class AdEMAMix(Optimizer):
@@ -129,7 +131,7 @@ class AdEMAMix(Optimizer):
         **options: Unpack[TorchOptions],
     ) -> None:
         arguments = dict(locals())
-        _bitsandbytes.check_fixed(self._rule, "is_paged", arguments.pop("is_paged"))
+        bitsandbytes.check_fixed(self._rule, "is_paged", arguments.pop("is_paged"))
         if arguments.pop("optim_bits") not in (8, 32):
             raise ValueError(f"AdEMAMix: optim_bits must be 8 or 32, got {optim_bits!r}")
         if optim_bits == 8 and options.setdefault("state_dtype", "int8") != "int8":
@@ -137,7 +139,7 @@ class AdEMAMix(Optimizer):
         self._start(arguments)
 
     def _translated(self, saved: dict[str, Any]) -> dict[str, Any]:
-        return _bitsandbytes.translated(self._rule, saved, self.param_groups)
+        return bitsandbytes.translated(self._rule, saved, self.param_groups)
 
 
 class NAdam(Optimizer):
@@ -181,7 +183,6 @@ class SGD(Optimizer):
     """`torch.optim.SGD`, with the options of `optimcore.SGD`."""
 
     _rule = "SGD"
-    _takes_sparse = True
 
     def __init__(
         self,
@@ -194,6 +195,10 @@ class SGD(Optimizer):
         **options: Unpack[TorchOptions],
     ) -> None:
         self._start(locals())
+
+    @staticmethod
+    def _for_sparse(group: dict[str, Any]) -> dict[str, Any]:
+        return {}
 
 
 class LAMB(Optimizer):
@@ -277,7 +282,6 @@ class Adagrad(Optimizer):
     """`torch.optim.Adagrad`, with the options of `optimcore.Adagrad`."""
 
     _rule = "Adagrad"
-    _takes_sparse = True
 
     def __init__(
         self,
@@ -291,9 +295,15 @@ class Adagrad(Optimizer):
     ) -> None:
         self._start(locals())
 
+    @staticmethod
+    def _for_sparse(group: dict[str, Any]) -> dict[str, Any]:
+        """Without an `eps`, elements that never had a gradient would divide zero by zero."""
+        return {"eps": group["eps"] or torch.finfo(torch.float32).tiny}
+
     def share_memory(self) -> None:
         """Move the state to shared memory, for processes that train the same model."""
-        with self._lock, self._fitted_state(self._members()):
+        with self._lock:
+            self._make_state(self._members())
             for state in self.state.values():
                 for tensor in state.values():
                     tensor.share_memory_()

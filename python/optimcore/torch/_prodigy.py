@@ -5,9 +5,7 @@ from typing import Any, Unpack
 
 import torch
 
-from .._adaptive import warn_of_ignored_options
 from .._types import Array, Number
-from ._groups import Group
 from ._optimizer import Optimizer, TorchOptions
 from ._state import State
 
@@ -42,10 +40,6 @@ class Prodigy(Optimizer):
         self._start(locals())
         if fsdp_in_use and not any(hasattr(m.param, "placements") for m in self._members()):
             self._shard_group = self._shard_group or "world"
-
-    def _check_params(self, group: Group) -> None:
-        for first in self.param_groups[:1]:
-            warn_of_ignored_options(first, group)
 
     def _translated(self, saved: dict[str, Any]) -> dict[str, Any]:
         states = dict(saved["state"])

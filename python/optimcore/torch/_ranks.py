@@ -38,13 +38,17 @@ def group_of_enclosing_zero() -> ShardGroup:
     return None
 
 
+def fsdp1_handles() -> list[Any]:
+    """Nothing leads from a parameter to the handle that shards it, so all are searched for."""
+    handle_type = sys.modules["torch.distributed.fsdp._flat_param"].FlatParamHandle
+    return [found for found in gc.get_objects() if type(found) is handle_type]
+
+
 def _fsdp_group(param: Array) -> Any:
     if not getattr(param, "_fsdp_flattened", False):
         return None
     if param not in _FSDP_GROUPS:
-        # Nothing leads from a parameter to the handle that shards it, so that is searched for.
-        handle_type = sys.modules["torch.distributed.fsdp._flat_param"].FlatParamHandle
-        for handle in (found for found in gc.get_objects() if type(found) is handle_type):
+        for handle in fsdp1_handles():
             flat = handle.flat_param
             shards = handle.uses_sharded_strategy and handle.world_size > 1
             for own in (flat, *(flat._params or ())):

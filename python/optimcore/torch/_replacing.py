@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ._group_norm import GroupNorm
+from ._group_norm import GroupNorm, UnfusedByHooks
 
 #: diffusers' classes in which only a SiLU sees these norms' output: the norms, and that SiLU.
 _OUTPUT_NORM = (("conv_norm_out",), "conv_act")
@@ -44,15 +44,17 @@ class FusedSequential(nn.Sequential):
         return x
 
 
-class FusedSiLU(nn.Module):
+class FusedSiLU(UnfusedByHooks):
     """In place of a block's SiLU, which its norms now apply. Time embeddings still need it."""
+
+    is_fused = True
 
     def __init__(self, original: nn.SiLU) -> None:
         super().__init__()
         self.original = original
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return self.original(input) if input.dim() == 2 else input
+        return input if self.is_fused and input.dim() != 2 else self.original(input)
 
 
 def _is_unobserved(layer: nn.Module) -> bool:
@@ -81,9 +83,12 @@ def _fuse_block(block: nn.Module, uses: Counter[int]) -> None:
     names, activation_name = found
     norms, activation = [getattr(block, name) for name in names], getattr(block, activation_name)
     if all(_can_fuse(norm, activation) and uses[id(norm)] == 1 for norm in norms):
+        fused = FusedSiLU(activation).train(activation.training)
         for norm in norms:
             norm.activation, norm._took_activation = "silu", True
-        setattr(block, activation_name, FusedSiLU(activation).train(activation.training))
+        for layer in (*norms, fused):
+            layer._fused_layers = (*norms, fused)
+        setattr(block, activation_name, fused)
 
 
 def replace_group_norm(model: Any, fuse_activation: bool = False) -> Any:
@@ -121,6 +126,7 @@ def restore_group_norm(model: Any) -> Any:
         for name, child in list(module._modules.items()):
             if type(child) is FusedSiLU:
                 setattr(module, name, child.original)
+        vars(module).pop("_fused_layers", None)
         if vars(module).pop("_took_activation", False):
             module.activation = None
         if type(module) is GroupNorm and module.activation is None:

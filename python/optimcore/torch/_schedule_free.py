@@ -8,7 +8,8 @@ from .. import _core
 from .._schedule_free import REFUSAL
 from .._types import Number
 from . import _general_step
-from ._optimizer import Optimizer, TorchOptions
+from ._optimizer import Optimizer, TorchOptions, on_the_optimizer
+from .interop.weight_caches import drop_cached_weights
 
 
 class AdamWScheduleFree(Optimizer):
@@ -34,6 +35,11 @@ class AdamWScheduleFree(Optimizer):
     ) -> None:
         self._start(locals())
 
+    def _check_params(self, group: dict[str, Any]) -> None:
+        groups = [*self.param_groups, group]
+        self._engine.check_weights(groups, len(groups) - 1, len(self._param_ids))
+
+    @on_the_optimizer
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         with self._lock:
             train_mode = all(group["train_mode"] for group in self.param_groups[:1])
@@ -48,6 +54,7 @@ class AdamWScheduleFree(Optimizer):
         """Have the parameters hold the average, which is the trained model."""
         self._switch(False)
 
+    @on_the_optimizer
     @torch.compiler.disable
     def _switch(self, train_mode: bool) -> None:
         with self._lock:
@@ -58,6 +65,7 @@ class AdamWScheduleFree(Optimizer):
             # Until a step has had a rate above 0, both points are the weights as they are.
             moves = [g["train_mode"] != train_mode and float(g["lr_max"]) > 0 for g in groups]
             members = [m for m in self._members() if moves[m.group] and self.state.get(m.param)]
+            drop_cached_weights(member.param for member in members)
             # Validation loops run in inference mode, whose tensors a later step could not change.
             with torch.inference_mode(False), self._fitted_state(members):
                 part = _core.Part.to_train if train_mode else _core.Part.to_eval
@@ -69,14 +77,3 @@ class AdamWScheduleFree(Optimizer):
         if not all(group["train_mode"] for group in self.param_groups):
             raise RuntimeError(REFUSAL)
         super()._require_ready()
-
-    def _translated(self, saved: dict[str, Any]) -> dict[str, Any]:
-        for key, state in saved["state"].items():
-            if (
-                "weight_sum" in saved["param_groups"][0]
-                and state
-                and "z" not in state
-                and state.get("step", 1)
-            ):
-                raise ValueError(f"{self._rule}.load_state_dict: state[{key!r}].z is missing")
-        return saved

@@ -37,17 +37,27 @@ class StateSpec:
     where: str
     #: `param` is then a real view. The state is complex, as torch's, where its dtype allows.
     is_complex: bool
+    #: Gives the schema's `declared_slots` for its group.
+    declared: Callable[[], dict[str, tuple[bool, bool]]]
 
     def fitted(self, state: State) -> State:
         """`state` itself if it suits the parameter. Otherwise a new dict, with what it can use."""
-        # A remainder that steps do not follow would be wrong if it came back into use. float16's
-        # master is a whole value, which a step checks against its weight.
-        stale = (state.keys() & {"master_remainder"}) - {slot.key for slot in self.slots}
+        stale = self._stale(state)
         real = self._as_real(state)
         if not stale and self._is_complete(real):
             return state
         others = {key: value for key, value in self.others(state).items() if key not in stale}
         return self.filled(self.sources(real, _ANYTHING), real) | others
+
+    def _stale(self, state: State) -> set[str]:
+        """The keys of what steps no longer follow, and would be wrong if it came back into use.
+        float16's master is not among them, as a step checks that against its weight."""
+        names = {slot.name for slot in self.slots}
+        unused = {key for key in state if str(key).removesuffix("_int8") not in names}
+        tied = {name for name, (_, is_tied) in self.declared().items() if is_tied} if unused else ()
+        return {
+            key for key in unused if str(key).removesuffix("_int8") in (*tied, "master_remainder")
+        }
 
     def sources(self, state: Mapping[str, Any], tolerance: Tolerance) -> dict[str, Source]:
         """Checks `state`, and finds in it what each slot is to hold."""

@@ -3,21 +3,22 @@
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .. import _core
-from .._interrupts import deferred_interrupts
-from .._options import SHARED
-from .._types import Array
-from . import _general_step, _group_state, _shards
-from ._groups import Group, Member, path_of
-from ._measuring import Clip, NormEstimate
-from ._pinned import SideStreams
+from ... import _core
+from ..._interrupts import deferred_interrupts
+from ..._options import SHARED
+from ..._types import Array
+from .. import _general_step, _group_state, _shards
+from .._groups import Group, Member, path_of
+from .._pinned import SideStreams
+from .running_clip import Clip, NormEstimate
 
 if TYPE_CHECKING:
-    from ._optimizer import Optimizer
+    from .._optimizer import Optimizer
 
 #: Each bucket costs the host about 0.2 ms, so gradients wait until they make up this share of all
 #: elements, or these many.
@@ -34,6 +35,19 @@ def check_clip(optimizer: "Optimizer", clip: Clip) -> None:
             "ends, so max_grad_norm needs clip='running' or clip='per_tensor'. For exact clipping, "
             "use offload='all' without step_in_backward"
         )
+
+
+def _check_disjoint(optimizer: "Optimizer") -> None:
+    """The step of one bucket would not see that its tensors overlap those of another."""
+    tensors, owners = [], []
+    for position, _, param in optimizer._members():
+        if param.requires_grad:
+            own = (param, *optimizer.state.get(param, {}).values())
+            own = [x for x in own if isinstance(x, torch.Tensor) and x.layout == torch.strided]
+            tensors += own
+            owners += [position] * len(own)
+    tensors = [_shards.as_real(x) if x.is_complex() else x for x in tensors]
+    _core.check_disjoint(optimizer._rule, tensors, owners, partial(path_of, optimizer.param_groups))
 
 
 def _comparable(value: Any) -> Any:
@@ -55,6 +69,7 @@ class EarlyStep:
     ) -> None:
         optimizer._check(optimizer.param_groups)
         check_clip(optimizer, clip)
+        _check_disjoint(optimizer)
         self._groups = [dict(group) for group in optimizer.param_groups]
         self._read = _hyperparameters(optimizer._rule, self._groups)
         self._estimate = (
@@ -66,13 +81,16 @@ class EarlyStep:
         self._bucket_size = min(_BUCKET_SHARE * elements, _LARGEST_BUCKET)
         if any(group.get("offload") for group in self._groups):
             self._bucket_size /= _SMALLER_IF_OFFLOADED
-        self._bucket: list[Member] = []
+        self._bucket: list[tuple[Member, Array]] = []  # With their gradients.
         self._waiting = 0  # The elements in the bucket.
         # Where the last gradient was made: its device, and its stream's handle and object.
         self._device = self._handle = self._stream = None
-        self.arrived: set[int] = set()
+        #: By position: each parameter whose gradient has been taken, and its placeholder.
+        self.arrived: dict[int, tuple[Array, Array]] = {}
         self.stepped: list[Member] = []
         self.backward_has_ended = False
+        #: Whether an error has told the user what was stepped.
+        self.is_explained = False
 
     def progress(self, optimizer: "Optimizer") -> str:
         paths = [f"params{path_of(optimizer.param_groups, m.position)}" for m in self.stepped]
@@ -80,10 +98,13 @@ class EarlyStep:
         count = f"{len(paths)} of {self._tensors} parameters have already been stepped"
         return f"{count}: {listed}" if paths else "No parameter has been stepped yet"
 
-    def add(self, optimizer: "Optimizer", member: Member) -> None:
-        self.follow(optimizer, _shards.local(member.param).device)
-        self.arrived.add(member.position)
-        self._bucket.append(member)
+    def add(self, optimizer: "Optimizer", member: Member, placeholder: Array) -> None:
+        """Takes the member's gradient, and leaves the placeholder."""
+        param = member.param
+        self.follow(optimizer, _shards.local(param).device)
+        self._bucket.append((member, _shards.aligned_grad(param)))
+        self.arrived[member.position] = param, placeholder
+        param.grad = placeholder
         self._waiting += member.param.numel()
         if self._waiting >= self._bucket_size:
             self.flush(optimizer)
@@ -104,20 +125,23 @@ class EarlyStep:
 
     def flush(self, optimizer: "Optimizer") -> None:
         """Steps the bucket, and frees its gradients. After an error it can be tried again."""
-        members = [member for member in self._bucket if member.param.grad is not None]
-        if members:
+        if self._bucket:
+            members, grads = map(list, zip(*self._bucket, strict=True))
             with deferred_interrupts():
-                self._step(optimizer, members)
+                found = [member.param.grad for member in members]
+                try:
+                    for member, grad in self._bucket:
+                        member.param.grad = grad
+                    self._step(optimizer, members, grads)
+                finally:
+                    for member, grad in zip(members, found, strict=True):
+                        member.param.grad = grad
                 self.stepped += members
-                for member in members:
-                    member.param.grad = None
-        self._bucket, self._waiting = [], 0
+                self._bucket, self._waiting = [], 0
 
-    def _step(self, optimizer: "Optimizer", members: Sequence[Member]) -> None:
-        for member in members:
-            if _shards.is_dtensor(member.param):
-                member.param.grad = _shards.aligned_grad(member.param)
-        grads = [member.param.grad for member in members]
+    def _step(
+        self, optimizer: "Optimizer", members: Sequence[Member], grads: Sequence[Array]
+    ) -> None:
         positions = [member.position for member in members]
         squares = self._estimate and self._estimate.squared_norms(grads, positions)
         place: Any = contextlib.nullcontext()

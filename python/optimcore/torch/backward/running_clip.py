@@ -8,10 +8,10 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 
-from .. import _core
-from .._types import Array
-from . import _shards, _sparse
-from ._groups import Group
+from ... import _core
+from ..._types import Array
+from .. import _shards, _sparse
+from .._groups import Group
 
 Clip: TypeAlias = Literal["running", "per_tensor"] | None
 #: In the first group, the last finite step of a running estimate: a table with an `Arrival` in each
@@ -40,8 +40,9 @@ def as_table(history: Any, rows: int, device: Any) -> Array:
     return table
 
 
-def as_list(history: Any) -> list[float]:
-    return history.flatten().tolist() if torch.is_tensor(history) else list(history)
+def as_list(history: Any, rows: int) -> list[float]:
+    """Always of one length, as torch's full state dicts can load only a list of the live one's."""
+    return list(as_table(history, rows, "cpu").flatten().tolist())
 
 
 def check_saved(where: str, group: Group) -> None:
@@ -53,7 +54,7 @@ def check_saved(where: str, group: Group) -> None:
 
 def refilled(live: Group, saved: Group) -> Group:
     """The saved history or a blank one, in any live tensor, as captured graphs hold on to that."""
-    if HISTORY not in live and HISTORY not in saved:
+    if HISTORY not in live and not any(saved.get(HISTORY, ())):
         return {}
     history, table = list(saved.get(HISTORY, ())), live.get(HISTORY, [])
     if torch.is_tensor(table) and len(history) <= table.numel():

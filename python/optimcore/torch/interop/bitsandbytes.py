@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
-from .._types import Array
-from ._groups import Group
-from ._state import Deferred, State
+from ..._types import Array
+from .._groups import Group
+from .._state import Deferred, State
 
 #: Its arguments that have no meaning here: each one's default, and what to do instead.
 FIXED_ARGUMENTS: dict[str, tuple[Any, str]] = {
     "optim_bits": (32, "choose the moments' precision with state_dtype"),
     "args": (None, "pass each option as a keyword"),
-    "is_paged": (False, "the state stays on its parameter's device"),
+    "is_paged": (False, "to keep the state on the host, pass offload='state'"),
     "percentile_clipping": (100, "clip with max_grad_norm"),
     "block_wise": (True, "int8 state is always in blocks"),
 }
@@ -30,18 +30,33 @@ def check_fixed(owner: str, name: str, value: Any) -> None:
         raise ValueError(f"{owner}: {name} must be {default}, got {value!r}: {advice}")
 
 
+def refuse_theirs(where: str, saved: dict[str, Any]) -> None:
+    """For a checkpoint that has not been `translated`."""
+    if any(state and {"state1", _NESTED} & state.keys() for state in saved["state"].values()):
+        raise ValueError(
+            f"{where}: this is a checkpoint of bitsandbytes. Load one of its AdamW into AdamW8bit, "
+            "which takes state_dtype='float32' too, and one of its AdEMAMix into AdEMAMix"
+        )
+
+
 def translated(owner: str, saved: dict[str, Any], own_groups: list[Group]) -> dict[str, Any]:
     """A checkpoint with torch's names, for the class `owner`, which may be from any library.
 
     Another class's groups take our storage, to which their moments are then re-encoded.
     """
-    states = {key: state | state.get(_NESTED, {}) for key, state in saved["state"].items() if state}
+    states = {
+        key: state and state | state.get(_NESTED, {}) for key, state in saved["state"].items()
+    }
     groups = saved["param_groups"]
     is_mix = owner == "AdEMAMix"
-    is_theirs = any("state1" in state for state in states.values())
+    is_theirs = any("state1" in (state or ()) for state in states.values())
     if is_theirs:
         where = f"{owner}.load_state_dict: state"
-        states = {key: _state(f"{where}[{key!r}]", state, is_mix) for key, state in states.items()}
+        states = {
+            key: _state(f"{where}[{key!r}]", state, is_mix)
+            for key, state in states.items()
+            if state
+        }
     if not is_mix and (is_theirs or "t_alpha" in groups[0]):
         groups = [
             {"amsgrad": False} | {k: v for k, v in group.items() if k not in _ONLY_ADEMAMIX}

@@ -14,9 +14,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from .._types import Array
-from ._shards import local
+from ..._types import Array
+from .._shards import local
 
 #: Under this key an optimizer notes a wrapper that a scaler took for the optimizer itself.
 _WRAPPER = "_scaled_wrapper"
@@ -35,6 +36,8 @@ class SupportsAmpScaling:
         scaler, given = _asking_scaler()
         if scaler is not None and optimizer._hooks is not None and optimizer._hooks.is_active:
             raise RuntimeError(optimizer._hooks.scaler_refusal)
+        if scaler is not None and has_step_hooks(optimizer):
+            return _claims_despite_hooks(optimizer, given)
         # A subclass with its own `unscale_`, such as FSDP's, agrees on a skip across ranks there.
         is_direct = given is optimizer and type(scaler).unscale_ is torch.amp.GradScaler.unscale_
         if is_direct and fused is not False:
@@ -43,13 +46,46 @@ class SupportsAmpScaling:
                 return True
         if fused and (given is None or given is optimizer):
             return True
-        # A scaler would raise rather than unscale float16 gradients.
-        dtypes = (param.dtype for group in optimizer.param_groups for param in group["params"])
-        if (fused is False and not is_direct) or torch.float16 not in dtypes:
-            return False
-        if given is not None and given is not optimizer:
-            vars(optimizer)[_WRAPPER] = given
-        return True
+        return (fused is not False or is_direct) and _claims_for_float16(optimizer, given)
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+    )
+
+
+def _claims_for_float16(optimizer: Any, given: Any) -> bool:
+    """A scaler would raise rather than unscale float16 gradients."""
+    dtypes = (param.dtype for group in optimizer.param_groups for param in group["params"])
+    if torch.float16 not in dtypes:
+        return False
+    if given is not None and given is not optimizer:
+        vars(optimizer)[_WRAPPER] = given
+    return True
+
+
+def _claims_despite_hooks(optimizer: Any, given: Any) -> bool:
+    """Step hooks expect unscaled gradients, so the scaler unscales them if it can."""
+    if not _claims_for_float16(optimizer, given):
+        return False
+    if optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks:
+        raise RuntimeError(
+            "a step pre-hook would see scaled gradients, as float16 cannot hold unscaled ones. "
+            "Clip with max_grad_norm and remove the hook, or keep the weights in float32"
+        )
+    return True
+
+
+def unscale_for_post_hooks(optimizer: Any) -> None:
+    """After a step that was handed scaled gradients. torch's fused optimizers do this too."""
+    scale, _ = handed_over(vars(optimizer))
+    for group in optimizer.param_groups if scale is not None else ():
+        for grad in (local(param.grad) for param in group["params"] if param.grad is not None):
+            grad.detach().copy_(grad.float() / scale.to(grad.device))
 
 
 def _asking_scaler() -> tuple[Any, Any]:
@@ -86,7 +122,7 @@ class ScaledPass:
         self._is_scaled = False
 
     def watch(self) -> None:
-        _wrap_scale()
+        _wrap_scale(torch.amp.GradScaler)
         _WATCHING.add(self)
 
     def unwatch(self) -> None:
@@ -107,9 +143,13 @@ def _note_scaled_pass(_: Array) -> None:
         torch.autograd.Variable._execution_engine.queue_callback(watcher.take)
 
 
-@functools.cache
-def _wrap_scale() -> None:
-    original = torch.amp.GradScaler.scale
+def _wrap_scale(cls: Any) -> None:
+    """In this class of scaler, and in any subclass that has its own, as FSDP's does."""
+    for subclass in cls.__subclasses__():
+        _wrap_scale(subclass)
+    original = vars(cls).get("scale")
+    if original is None or hasattr(original, "notes_scaled_pass"):
+        return
 
     @functools.wraps(original)
     def scale(self: Any, outputs: Any) -> Any:
@@ -120,4 +160,5 @@ def _wrap_scale() -> None:
                     output.register_hook(_note_scaled_pass)
         return scaled
 
-    torch.amp.GradScaler.scale = scale
+    vars(scale)["notes_scaled_pass"] = True
+    cls.scale = scale
