@@ -20,7 +20,7 @@ from .torch._adafactor import TransformersAdafactor as Adafactor
 from .torch._muon_groups import divided
 from .torch._optimizer import Optimizer
 from .torch.backward import running_clip
-from .torch.backward.hooks import InBackward
+from .torch.backward.handle import InBackward
 from .torch.backward.running_clip import Clip
 
 require_recent(__name__, "transformers")

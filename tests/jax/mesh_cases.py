@@ -68,7 +68,8 @@ def test_compressed_state_is_sharded_and_has_the_same_bits(mesh, make):
         assert_near(found, right, 0)
     assert_near(found[0], right[0], 1e-2)
     for tree in (*inputs[1].moments.values(), *found[1].moments.values()):
-        assert tree[0] is None or tree[0].sharding.is_equivalent_to(params[0].sharding, 2)
+        is_unused = tree[0] is None or tree[0].size == 1
+        assert is_unused or tree[0].sharding.is_equivalent_to(params[0].sharding, 2)
     nans = [g * jnp.nan for g in inputs[2]]
     assert_near(jax.jit(tx.step)(*found, nans), found, 0)
 

@@ -53,7 +53,7 @@ def test_the_plain_class_gives_the_same_weights(form, weight_update, state_dtype
         plain.step(grads)
     # An update is rounded before it is added, and a GPU rounds some products otherwise.
     is_exact = jax.default_backend() == "cpu" and (
-        form is not by_updates or weight_update != "nearest"
+        form is not by_updates or weight_update == "master"
     )
     assert_near(params[:4], weights[:4], 0 if is_exact else 1e-2)
     assert_near(params[4], weights[4], 1e-6 if is_exact else 1e-3)

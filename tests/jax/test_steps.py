@@ -144,12 +144,12 @@ def test_the_state_pickles_under_its_first_name():
 
 def test_a_step_is_right_where_xla_ignores_its_aliases(monkeypatch):
     ffi_call, tx = jax.ffi.ffi_call, oj.adam(0.1)
-    inputs = draw(1), tx.apply(draw(2), tx.init(draw(0)), draw(0))[1], draw(0)
-    expected = tx.apply(*inputs)
+    inputs = draw(0), tx.step(draw(0), tx.init(draw(0)), draw(2))[1], draw(1)
+    expected = tx.step(*inputs)
     monkeypatch.setattr(
         jax.ffi, "ffi_call", lambda *a, input_output_aliases, **k: ffi_call(*a, **k)
     )
-    assert_near(tx.apply(*inputs), expected, 0)
+    assert_near(tx.step(*inputs), expected, 0)
 
 
 def test_a_schedule_that_ends_at_zero_and_an_infinite_weight():
@@ -161,7 +161,7 @@ def test_a_schedule_that_ends_at_zero_and_an_infinite_weight():
 
 def test_large_calls_give_results_and_errors():
     tx, params = oj.sgd(1.0), [jnp.ones(5000)] * 130
-    moved, _ = jax.jit(tx.apply)(params, tx.init(params), params)
+    moved, _ = jax.jit(tx.step)(params, tx.init(params), params)
     assert not any(p.any() for p in moved)
     if jax.default_backend() == "cpu":  # Numbers on a GPU are not checked.
         with pytest.raises(Exception, match="max_norm must be at least 0"):
@@ -194,7 +194,7 @@ def test_skipping_and_bfloat16():
     tx, params = oj.adam(0.25, skip_nonfinite=True), jnp.ones(3, BF16)
     state = tx.init(params)
     for value in (np.nan, 1, np.inf):
-        params, state = jax.jit(tx.apply)(jnp.full(3, value, BF16), state, params)
+        params, state = jax.jit(tx.step)(params, state, jnp.full(3, value, BF16))
     assert (params.tolist(), int(state.count), state.moments["exp_avg"].dtype) == (
         [0.75] * 3,
         1,

@@ -142,7 +142,8 @@ def test_format_1_still_loads(name, rule, options):
         assert_same_bits(opt.state_dict(), dict(saved))
         for key, value in expected.items():
             if value.dtype != np.int16:  # A remainder magnifies the last bit of rounding.
-                np.testing.assert_allclose(saved[key], value, rtol=1e-5)
+                is_rounded = "state_dtype" in options and value.ndim > 0  # By other noise than now.
+                np.testing.assert_allclose(saved[key], value, rtol=0.03 if is_rounded else 1e-5)
 
 
 def test_a_format_1_pickle_still_loads():

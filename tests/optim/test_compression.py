@@ -82,14 +82,73 @@ def test_any_layout(backend, data, shape, dtype, case, state_dtype):
 )
 def test_stochastic_weights_are_unbiased_and_independent(backend, dtype, start, move):
     params = backend.arrays([np.full(2**16, start, dtype)] * 2)
+    # Only equal values share noise, so the second tensor's moves differ a little.
+    moves = np.full(2**16, move), move * np.random.default_rng(0).uniform(0.5, 1.5, 2**16)
     oc.SGD(params, lr=1, weight_update="stochastic").step(
-        backend.arrays([np.full(2**16, move, F32)] * 2)
+        backend.arrays([m.astype(F32) for m in moves])
     )
     a, b = (start - wide(p) for p in params)
     assert len(np.unique(a)) == 2
     assert abs(a.mean() / move - 1) < 0.05
     for other in (b, np.roll(a, 1), np.roll(a, 2), np.roll(a, 32)):
         assert abs(np.corrcoef(a, other)[0, 1]) < 0.03
+
+
+@compressed_states
+@pytest.mark.parametrize("rule", ["AdamW", "LAMB", "Muon"])
+def test_copies_of_a_weight_round_alike_wherever_they_are_listed(backend, rule, state_dtype):
+    sizes, runs = [(64, 96), 5000, (7, 3)], []
+    for order in ([0, 1, 2], [2, 0, 1, 0]):
+
+        def draw(seed, order=order):
+            return backend.arrays([random_arrays(seed, sizes, BF16)[i] for i in order])
+
+        params = draw(0)
+        opt = getattr(oc, rule)(params, 0.01, state_dtype=state_dtype, weight_update="stochastic")
+        for step in range(1, 4):
+            opt.step(draw(step))
+        runs.append(params)
+    assert_same_bits(runs[1], [runs[0][i] for i in order])
+
+
+def noisy_run(backend, rule, steps, curvature, **options):
+    """The weights after that many steps on a quadratic bowl, under gradient noise of size 1."""
+    noise = random_arrays(0, [(101, 4096)])[0]
+    p, noise, curvature = backend.arrays([np.ones(4096, F32), noise, curvature.astype(F32)])
+    opt = getattr(oc, rule)(p, weight_decay=0, **options)
+    for row, sign in np.random.default_rng(1).integers([101, 2], size=(steps, 2)).tolist():
+        opt.step(curvature * p + (2 * sign - 1) * noise[row])
+    return p, opt
+
+
+def test_ademamix_with_int8_state_reaches_the_loss_of_float32(backend):
+    curvature = np.logspace(-2, 1, 4096)
+    np.random.default_rng(0).shuffle(curvature)
+    runs = (
+        noisy_run(backend, "AdEMAMix", 12_000, curvature, state_dtype=x) for x in ("int8", None)
+    )
+    compressed, exact = (np.sum(curvature * wide(p) ** 2) for p, _ in runs)
+    assert compressed / exact == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.filterwarnings("error")
+def test_amsgrad_with_int8_state_takes_the_steps_of_float32(backend):
+    sizes = []
+    for state_dtype in ("int8", None):
+        p, opt = noisy_run(
+            backend, "Adam", 30_000, np.zeros(4096), amsgrad=True, state_dtype=state_dtype
+        )
+        before = wide(p)
+        for _ in range(50):
+            opt.step(backend.array(np.ones(4096, F32)))
+        sizes.append(np.mean(before - wide(p)))
+    assert sizes[0] / sizes[1] == pytest.approx(1, abs=0.05)
+
+
+@halves
+def test_schedule_free_refuses_to_round_16_bit_weights_to_nearest(dtype):
+    with pytest.raises(ValueError, match=r"nearest.*stochastic"):
+        oc.AdamWScheduleFree(np.zeros(4, dtype), weight_update="nearest")
 
 
 def test_small_updates_accumulate_only_stochastically(backend):

@@ -155,7 +155,7 @@ def test_a_torch_run_goes_on_with_int8_state_and_its_own_rate(device):
     train(model, peers[0], range(20))
     train(expected, peers[1], range(21))
     opt = ot.AdamW(model.parameters(), state_dtype="int8")
-    with pytest.raises(ValueError, match="convert=True"):
+    with pytest.raises(TypeError, match="convert=True"):
         opt.load_state_dict(peers[0].state_dict())
     opt.load_state_dict(through_a_file(peers[0].state_dict()), convert=True)
     train(model, opt, [20])

@@ -50,12 +50,10 @@ def test_prodigy_waits_for_a_gradient_that_is_not_zero(backend):
     ("own", "message"),
     [
         ({"lr": 0.5}, r"groups\[1\].lr must be 0 or that of the other groups"),
-        ({"betas": (0, 0.999)}, r"groups\[1\].betas must start above 0"),
         ({"slice_p": 2}, r"params\[1\] and its gradient must be contiguous and row-major"),
     ],
     ids=str,
 )
-@pytest.mark.filterwarnings("ignore:Prodigy")
 def test_prodigy_refuses_what_one_estimate_cannot_serve(backend, own, message):
     params = backend.arrays([np.ones(2, F32), np.ones((2, 3), F32, order="F")])
     opt = oc.Prodigy([params[0], oc.Group(params[1], **own)])

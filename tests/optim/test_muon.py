@@ -62,11 +62,11 @@ def first_moves(xp, grads, **options):
     return params
 
 
-def torchs_first_moves(grads):
+def torchs_first_moves(grads, ns_steps=5):
     params = [torch.zeros(g.shape) for g in grads]
     for param, grad in zip(params, grads, strict=True):
         param.grad = torch.tensor(grad)
-    torch.optim.Muon(params, **BARE).step()
+    torch.optim.Muon(params, **BARE, ns_steps=ns_steps).step()
     return params
 
 
@@ -97,6 +97,20 @@ def test_other_iterations_are_accurate_and_stay_bounded(products, options):
     ]
     for move in map(wide, first_moves(products, grads, **options)):
         assert np.linalg.norm(move, 2) < 1.3 * lr_factor(None, *move.shape)
+
+
+@pytest.mark.parametrize("ns_steps", [5, 8, 12, 20])
+def test_long_iterations_keep_rows_whose_sizes_fall_by_many_orders(products, ns_steps):
+    grads = [
+        (g * np.logspace(0, -orders, len(g))[:, None]).astype(F32)
+        for g in random_arrays(0, SHAPES[:5])
+        for orders in (4, 8, 12)
+    ]
+    allowed = np.maximum(
+        errors(torchs_first_moves(grads, ns_steps), grads, ns_steps=ns_steps), 0.05
+    )
+    found = errors(first_moves(products, grads, ns_steps=ns_steps), grads, ns_steps=ns_steps)
+    assert np.all(found <= allowed), (found, allowed)
 
 
 @pytest.mark.parametrize("options", [{}, {"eps": 0}, {"normuon_beta": 0.9}], ids=str)

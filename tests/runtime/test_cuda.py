@@ -128,6 +128,23 @@ def test_a_graph_replays_with_a_changing_lr(xp, capture, rule, options):
     assert int(opt.step_count) == 9
 
 
+@pytest.mark.parametrize(
+    ("xp", "capture"),
+    [(TORCH_CUDA, capture_with_torch), (CUPY, capture_with_cupy)],
+    ids=["torch", "cupy"],
+)
+def test_an_accumulator_counts_each_replay(xp, capture):
+    grad = xp.array([1])
+    total = oc.GradAccumulator(grad)
+    add, _ = capture(lambda: total.add(grad, weight=2))
+    take_mean, mean = capture(total.mean)
+    add(), add(), total.add(grad), take_mean()
+    assert_same_bits([total.sum(), total.mean(), mean], xp.arrays([[5], [1], [1]]))
+    reset, _ = capture(total.reset)
+    reset(), add()
+    assert_same_bits([total.sum(), total.mean()], xp.arrays([[2], [1]]))
+
+
 def test_one_call_is_on_one_device():
     on_gpu, on_cpu = torch.zeros(2, device="cuda"), torch.zeros(2, pin_memory=True)
     with pytest.raises(ValueError, match=r"grads\[0\] must be on cuda:0 like params\[0\], got cpu"):

@@ -50,7 +50,7 @@ def test_an_average_whose_memory_was_freed_is_refused():
     assert p.tolist() == [-1] * 4
 
 
-def test_writing_to_an_mlx_array_warns_that_its_copies_change():
+def test_an_mlx_array_is_not_written_to_as_its_copies_would_change():
     class Array:
         __module__ = "mlx.core"
 
@@ -58,6 +58,6 @@ def test_writing_to_an_mlx_array_warns_that_its_copies_change():
             return values.__dlpack__(**options)
 
     values = np.zeros(2, np.float32)
-    with pytest.warns(UserWarning, match="copy.deepcopy"):
+    with pytest.raises(ValueError, match="numpy"):
         oc.SGD([Array()], lr=1).step([np.ones(2, np.float32)])
-    assert values.tolist() == [-1, -1]
+    assert values.tolist() == [0, 0]

@@ -45,6 +45,13 @@ LATER_RUNS = {
     "AdamWScheduleFree": ("AdamWScheduleFree", {"warmup_steps": 4}),
     "AdEMAMix": ("AdEMAMix", {"t_alpha": 4}),
 }
+#: Options of afd84a4 that are now refused, or that now store their state otherwise.
+CHANGED_RUNS = {
+    "AdEMAMix_int8": ("AdEMAMix", {"state_dtype": "int8"}),
+    "amsgrad_int8": ("Adam", {"amsgrad": True, "state_dtype": "int8"}),
+    "no_limit": ("AdamW", {"max_grad_norm": 0}),
+    "nearest": ("AdamWScheduleFree", {"weight_update": "nearest"}),
+}
 #: The one rule of `optimcore.transformers`.
 TRANSFORMERS_RUNS = {"its_Adafactor": ("Adafactor", {"relative_step": False, "beta1": 0.5})}
 JAX_RUNS = {"adamw": {}, "sgd": {"momentum": 0.9}, "lamb": {}, "lars": {}, "lion": {}}
@@ -63,13 +70,13 @@ def values(seed):
     return ((np.arange(40) * (2 * seed + 7) + seed) % 31 - 15.0).reshape(5, 8) / 16
 
 
-def start(module, name):
+def start(module, name, **changes):
     """One weight of each dtype, the last one column-major, and their optimizer."""
     params = [torch.tensor(values(9), dtype=dtype) for dtype in DTYPES]
-    rule, options = (RUNS | LATER_RUNS | TRANSFORMERS_RUNS)[name]
+    rule, options = (RUNS | LATER_RUNS | CHANGED_RUNS | TRANSFORMERS_RUNS)[name]
     if "slice_p" not in options:
         params[-1] = params[-1].t().contiguous().t()
-    return params, getattr(module, rule)(params, lr=0.01, **options)
+    return params, getattr(module, rule)(params, lr=0.01, **options | changes)
 
 
 def train(params, opt, steps):
@@ -85,10 +92,50 @@ def group_norm_model():
     return ot.replace_group_norm(model), torch.tensor(values(0), dtype=torch.float32)
 
 
+def regrouped_model():
+    """afd84a4's `muon_groups` orthogonalised its bare matrix."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(2)))
+    model[0].gate = torch.nn.Parameter(torch.zeros(8, 8))
+    for seed, param in enumerate(model.parameters()):
+        param.data = torch.tensor(np.resize(values(seed), param.shape), dtype=torch.float32)
+    return model
+
+
+def train_model(model, opt, steps):
+    for step in steps:
+        model(torch.tensor(values(step), dtype=torch.float32)).square().mean().backward()
+        model[0].gate.grad = model[0].weight.grad.clone()
+        opt.step()
+        opt.zero_grad()
+
+
+def start_regrouped():
+    model = regrouped_model()
+    opt = ot.Muon(ot.muon_groups(model, adamw_lr=0.003), 0.01)
+    return model, opt, torch.optim.lr_scheduler.LambdaLR(opt, lambda _: 0.5)
+
+
+def write_changed():
+    """Under afd84a4. Beside each state is the same in float32, as that release decodes it."""
+    for module, folder in ((oc, "optim"), (ot, "torch")):
+        saved = runs_of(module, CHANGED_RUNS)
+        for name, run in saved.items():
+            decoded = start(module, name, state_dtype=None)[1]
+            decoded.load_state_dict(run["state"], convert=True)
+            run["decoded"] = decoded.state_dict()
+        save(folder, "format1_changed", saved)
+    model, opt, _ = parts = start_regrouped()
+    train_model(model, opt, BEFORE)
+    saved = pickle.dumps([part.state_dict() for part in parts])
+    train_model(model, opt, AFTER)
+    save("torch", "format1_muon_groups", (pickle.loads(saved), model.state_dict()))
+
+
 def start_jax(name):
     import optimcore.jax
 
-    tx = getattr(optimcore.jax, name)(0.01, max_grad_norm=1.0, **(JAX_RUNS | LATER_JAX_RUNS)[name])
+    options = {"weight_update": "nearest"} | (JAX_RUNS | LATER_JAX_RUNS)[name]
+    tx = getattr(optimcore.jax, name)(0.01, max_grad_norm=1.0, **options)
     params = {"w": values(9).astype(np.float32), "h": values(8).astype(np.float16)}
     return tx, params, tx.init(params)
 
@@ -102,18 +149,17 @@ def train_jax(tx, params, state, steps):
     return jax.tree.map(np.asarray, (params, state))
 
 
-def resumed(module, name, saved, form):
-    """The weights of a saved run after its later steps, from its "state" or its "pickle"."""
+def opened(module, name, saved, form, **changes):
+    """The weights and the optimizer of a saved run, from its "state" or its "pickle"."""
     if form == "pickle":
-        params, opt = pickle.loads(saved["pickle"])
-    else:
-        params, opt = start(module, name)
-        torch._foreach_copy_(params, saved["weights"])
-        opt.load_state_dict(saved["state"])
-    return train(params, opt, AFTER)
+        return pickle.loads(saved["pickle"])
+    params, opt = start(module, name, **changes)
+    torch._foreach_copy_(params, saved["weights"])
+    opt.load_state_dict(saved["state"])
+    return params, opt
 
 
-def write_runs(module, folder, file, names):
+def runs_of(module, names):
     saved = {}
     for name in names:
         params, opt = start(module, name)
@@ -122,18 +168,18 @@ def write_runs(module, folder, file, names):
         saved[name] = {"weights": weights, "state": state}
         saved[name]["pickle"] = pickle.dumps((params, opt))
         saved[name]["later"] = train(params, opt, AFTER)
-    _save(folder, file, saved)
+    return saved
 
 
 def write(version):
     import optimcore.transformers
 
     file = f"format{version}_runs"
-    write_runs(oc, "optim", file, RUNS | LATER_RUNS)
-    write_runs(ot, "torch", file, RUNS | LATER_RUNS)
-    write_runs(optimcore.transformers, "trainers", file, TRANSFORMERS_RUNS)
+    save("optim", file, runs_of(oc, RUNS | LATER_RUNS))
+    save("torch", file, runs_of(ot, RUNS | LATER_RUNS))
+    save("trainers", file, runs_of(optimcore.transformers, TRANSFORMERS_RUNS))
     model, x = group_norm_model()
-    _save("torch", f"format{version}_group_norm", (model, model(x).detach()))
+    save("torch", f"format{version}_group_norm", (model, model(x).detach()))
     write_jax_runs(file, JAX_RUNS | LATER_JAX_RUNS)
 
 
@@ -143,14 +189,14 @@ def write_jax_runs(file, names):
         tx, *checkpoint = start_jax(name)
         checkpoint = train_jax(tx, *checkpoint, BEFORE)
         saved[name] = checkpoint, train_jax(tx, *checkpoint, AFTER)[0]
-    _save("jax", file, saved)
+    save("jax", file, saved)
 
 
 def _path(folder, name):
     return TESTS / folder / "fixtures" / f"{name}.pickle.xz"
 
 
-def _save(folder, name, value):
+def save(folder, name, value):
     _path(folder, name).parent.mkdir(exist_ok=True)
     _path(folder, name).write_bytes(lzma.compress(pickle.dumps(value)))
 

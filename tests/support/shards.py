@@ -1,4 +1,4 @@
-"""Making DTensors, reading them whole, and ending a rank."""
+"""Making DTensors, reading them whole, and starting and ending a rank."""
 
 import os
 
@@ -27,6 +27,17 @@ def spread(tensor, mesh, dims):
         return tensor
     placements = [Replicate() if d is None else Shard(min(d, tensor.ndim - 1)) for d in dims]
     return distribute_tensor(tensor, mesh, placements, src_data_rank=None)
+
+
+def start_rank(device, store, rank, ranks):
+    """Joins the other ranks, and gives the mesh of all. On a GPU they all share the first."""
+    if device == "cuda":
+        # NCCL refuses two ranks on one GPU unless it takes them for two hosts.
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_IB_DISABLE="1", NCCL_NET="Socket")
+        torch.zeros(1, device="cuda:0")
+    backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=ranks)
+    return dist.init_device_mesh(device, (ranks,))
 
 
 def end_rank():

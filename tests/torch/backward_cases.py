@@ -47,7 +47,7 @@ def train(model, opt, steps, in_backward=False, clip=None):
                 backward(100 + step)
             backward(step)
             if in_backward:
-                assert all(param.grad is None for param in model.parameters())
+                assert all("has taken" in repr(param.grad) for param in model.parameters())
             opt.step()
             model.zero_grad()
     return [whole(param) for param in model.parameters()], opt.last_step.grad_norm

@@ -27,6 +27,7 @@ GROUPS = [
     ([(7, 20), (20, 7), (1, 5), (5, 1), (11, 11), (8, 3, 2, 2), (5,)], {}),
     ([(10, 9)], {"split": (2, 3, 5), "cautious_decay": True}),
     ([(4, 5, 7)], {"batch_axes": 1, "adjust_lr_fn": "match_rms_adamw"}),
+    ([(9, 10), (14, 4)], {"split": 2, "transposed": True}),
 ]
 
 

@@ -7,7 +7,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import language_model
 import optimcore.torch as ot
+from language_model import RULES, make
 from libraries import needs_gpu
 from torch_models import (
     SHARED_RULES,
@@ -19,6 +21,9 @@ from torch_models import (
     through_a_file,
     train,
 )
+
+#: Their formulas use no count for each parameter, and other libraries' checkpoints may have none.
+COUNTLESS = ("SGD", "AdamWScheduleFree", "LARS", "Lion", "Muon", "RMSprop")
 
 
 def test_a_subclass_may_have_keys_that_some_rule_has_too():
@@ -274,3 +279,18 @@ def test_an_optimizers_own_state_dict_is_a_snapshot_once_it_is_loaded():
     opt.load_state_dict(saved)
     train(model, opt, [1])
     assert_close(saved["state"], expected["state"])
+
+
+@pytest.mark.parametrize("damage", [dict.pop, lambda state, key: state.update({key: None})])
+@pytest.mark.parametrize("rule", sorted(RULES))
+def test_a_checkpoint_that_lacks_any_one_tensor_is_refused(rule, damage):
+    average = {} if rule == "AdamWScheduleFree" else {"ema_decay": 0.5}
+    model, opt = make(rule, dtype=torch.bfloat16, **average)
+    language_model.train(model, opt, [0])
+    whole = through_a_file(opt.state_dict())
+    for key in whole["state"][1].keys() - ({"step"} if rule in COUNTLESS else set()):
+        saved = through_a_file(whole)
+        damage(saved["state"][1], key)
+        with pytest.raises(ValueError, match=key):
+            opt.load_state_dict(saved)
+    assert_close(opt.state_dict()["state"], whole["state"], rtol=0, atol=0)

@@ -38,20 +38,11 @@ def test_clipping(device):
 
 
 @pytest.mark.parametrize("clip", [ot.clip_grad_norm_, ot.clip_grad_value_, ot.adaptive_clip_grad_])
-def test_a_used_up_generator_warns(clip):
+def test_a_used_up_generator_is_refused(clip):
     params = network().parameters()
     list(params)
-    with pytest.warns(UserWarning, match="empty generator"):
+    with pytest.raises(ValueError, match="empty generator"):
         clip(params, 1.0)
-
-
-@pytest.mark.parametrize("module", [oc, ot], ids=["plain", "ot"])
-def test_a_limit_of_zero_warns(module):
-    with pytest.warns(UserWarning, match="use None"):
-        opt = module.SGD([torch.zeros(1)], max_grad_norm=0)
-    opt.max_grad_norm = 1
-    with pytest.warns(UserWarning, match="use None"):
-        opt.max_grad_norm = 0.0
 
 
 def test_two_optimizers_share_one_clip_and_one_skip(device):

@@ -73,6 +73,7 @@ def table(device, sparse):
         ("SGD", {"momentum": 0.9, "nesterov": True, "maximize": True}),
         ("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.5}),
         ("Adagrad", {"maximize": True}),
+        ("Adagrad", {"eps": 0}),
     ],
 )
 def test_sparse_gradients_give_torchs_results(device, rule, options):
@@ -115,3 +116,12 @@ def test_only_the_rows_with_gradients_are_touched(device):
     embed(model, 0)
     opt.step()
     assert model[0].weight.isfinite().all()
+
+
+@pytest.mark.parametrize("options", [{"ema_decay": 0.5}, {"state_dtype": "int8"}], ids=str)
+def test_adagrad_without_eps_leaves_rows_that_never_had_a_gradient(device, options):
+    model, before = table(device, sparse=True).float(), table(device, sparse=True).float()
+    embed(model, 0)
+    ot.Adagrad(model.parameters(), eps=0, **options).step()
+    unmoved = (model[0].weight == before[0].weight).all(1)
+    assert unmoved.tolist() == [row not in (1, 4) for row in range(9)]

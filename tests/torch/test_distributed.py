@@ -47,3 +47,11 @@ def test_stepping_in_backward_on_two_gloo_ranks(tmp_path):
 @needs_gpu
 def test_stepping_in_backward_and_offloading_under_nccl(tmp_path):
     launch("all_cases", "cuda", tmp_path, 1, "backward")
+
+
+def test_replicas_and_gathered_weights_on_two_ranks(tmp_path, device):
+    launch("all_cases", device, tmp_path, 2, "replica")
+
+
+def test_distributed_checkpoints_of_earlier_releases(tmp_path):
+    launch("check", "cpu", tmp_path, 2, "released")

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import optimcore.torch as ot
 from torch_models import network, same
@@ -114,3 +115,30 @@ def test_the_scale_and_the_overflow_may_have_one_axis(device):
         opt.grad_scale, opt.found_inf = torch.tensor([[8.0], [found]], device=device)
         opt.step()
     assert p == -1
+
+
+@pytest.mark.parametrize("scope", ["optimizer", "global"])
+@pytest.mark.parametrize("rule", [ot.SGD, torch.optim.SGD])
+def test_step_hooks_see_unscaled_gradients(device, rule, scope):
+    p = nn.Parameter(torch.zeros(1, device=device))
+    opt, seen = rule([p], lr=1), []
+
+    def clip(*_):
+        seen.append(nn.utils.clip_grad_norm_(p, 0.5).item())
+
+    register = (
+        opt.register_step_pre_hook if scope == "optimizer" else register_optimizer_step_pre_hook
+    )
+    with register(clip):
+        assert scaled_step(opt, p) == pytest.approx(-0.5, 1e-5)
+    assert seen == [1]
+
+
+def test_with_float16_a_pre_hook_is_refused_and_a_post_hook_sees_unscaled_gradients(device):
+    p = nn.Parameter(torch.zeros(1, device=device, dtype=torch.float16))
+    opt, seen = ot.SGD([p], lr=1), []
+    with opt.register_step_pre_hook(print), pytest.raises(RuntimeError, match="max_grad_norm"):
+        scaled_step(opt, p, 8.0)
+    opt.zero_grad()
+    opt.register_step_post_hook(lambda *_: seen.append(p.grad.item()))
+    assert (scaled_step(opt, p, 8.0), seen) == (-1, [1])

@@ -1,13 +1,13 @@
-"""Muon as a torch optimizer, beside torch's own, and `muon_groups`."""
+"""Muon as a torch optimizer, beside torch's own."""
 
 import copy
 
 import pytest
 import torch
-import transformers
 from torch import nn
 from torch.testing import assert_close
 
+import optimcore as oc
 import optimcore.torch as ot
 from torch_models import network, same, through_a_file, train
 
@@ -124,40 +124,32 @@ def test_a_tensor_that_is_flattened_later_is_refused():
     assert not opt.state
 
 
-def kinds_of(model):
-    names = {param: name for name, param in model.named_parameters()}
-    groups = ot.muon_groups(model, adamw_lr=0.5)
-    assert sorted(names[p] for group in groups for p in group["params"]) == sorted(names.values())
-    assert all(("lr" in group) != group["use_muon"] for group in groups)
-    ot.Muon([dict(group) for group in groups])
-    return {
-        names[param]: group.get("batch_axes", "vector" if "weight_decay" in group else "adamw")
-        for group in groups
-        for param in group["params"]
-    }
+@pytest.mark.parametrize("module", [ot, oc])
+def test_the_references_names_for_adamws_options_are_used_or_refused(device, module):
+    param = torch.zeros(2, 2, device=device)
+    param.grad = torch.full_like(param, 1e-10)
+    spelt = {"use_muon": False, "betas": (0, 0), "eps": 1e-10}
+    if module is oc:
+        with pytest.raises(TypeError, match="betas"):
+            oc.Muon(oc.Group(param, use_muon=False, betas=(0, 0)))
+        with pytest.raises(ValueError, match="adamw_eps"):
+            oc.Muon(oc.Group(param, use_muon=False, eps=1e-10))
+        return
+    opt = ot.Muon([{"params": [param], **spelt}], lr=1, weight_decay=0)
+    opt.step()
+    param.grad *= -3
+    opt.step()
+    assert_close(param, torch.full_like(param, -1 / 2 + 3 / 4))
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_groups_of_a_mixture_of_experts(tied):
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 9}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
-    config = transformers.MixtralConfig(tie_word_embeddings=tied, **sizes, **heads)
-    kinds = kinds_of(transformers.MixtralForCausalLM(config))
-    for name, kind in kinds.items():
-        by_word = {"embed": "adamw", "lm_head": "adamw", "norm": "vector", "experts": 1, "": 0}
-        assert kind == next(value for word, value in by_word.items() if word in name), name
-    assert set(kinds.values()) == {0, 1, "adamw", "vector"}
-    assert "adamw" not in kinds_of(transformers.MixtralModel(config).layers).values()
-
-
-def test_groups_of_a_model_that_declares_no_head():
-    model = nn.ModuleDict({"head": nn.Linear(4, 3)})
-    model["blocks"] = nn.ModuleList([nn.Sequential(nn.Conv1d(4, 4, 3), nn.Conv2d(4, 4, 3))])
-    model["norm"] = nn.LayerNorm((4, 4))
-    model.pos_embed = nn.Parameter(torch.ones(1, 5, 4))
-    model.gain = nn.Parameter(torch.ones(4, 1, 1))
-    kinds = {name: kind for name, kind in kinds_of(model).items() if kind != "vector"}
-    convolutions = {"blocks.0.0.weight": 0, "blocks.0.1.weight": 0}
-    assert kinds == convolutions | {"head.weight": "adamw", "pos_embed": "adamw"}
-    with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module"):
-        ot.muon_groups(model.parameters())
+def test_a_matrix_that_changes_its_rule_starts_afresh(device):
+    param = torch.zeros(4, 4, device=device)
+    param.grad = torch.ones_like(param)
+    opt = ot.Muon([param], lr=0, weight_decay=0)
+    for use_muon in (True, False, True):
+        opt.param_groups[0]["use_muon"] = use_muon
+        for _ in range(100):
+            opt.step()
+    opt.param_groups[0].update(use_muon=False, lr=1)
+    opt.step()
+    assert_close(param, -torch.ones_like(param))

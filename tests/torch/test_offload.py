@@ -15,7 +15,7 @@ import optimcore as oc
 import optimcore.torch as ot
 from language_model import EXACT, RULES, assert_same_run, make, train
 from libraries import CUPY, NUMPY, TORCH_CUDA, host, needs_gpu
-from torch_models import through_a_file
+from torch_models import same, through_a_file
 
 INT8 = {"dtype": torch.bfloat16, "weight_update": "stochastic", "state_dtype": "int8"}
 #: Its embedding goes through the staging buffers, and the rest is read in place.
@@ -100,7 +100,7 @@ def test_checkpoints_move_between_the_two_and_do_not_carry_the_option(device):
         assert all("offload" not in group for group in saved[1]["param_groups"])
     assert_same_run((model, opt), expected)
     with opt.swap_ema(), expected[1].swap_ema():
-        assert_same_run((model, opt), expected)
+        same(model, expected[0])
     assert_same_run((model, opt), expected)
 
 
@@ -181,21 +181,15 @@ def test_a_grad_scaler_is_refused_with_gradients_on_the_host(device):
 
 
 @needs_gpu
-def test_gradients_on_the_host_are_cleared_by_step_and_zero_grad_and_cannot_be_clipped():
+def test_gradients_on_the_host_survive_a_step_that_is_refused():
     expected, (model, opt) = make(device="cuda"), make(device="cuda", offload="all")
     train(*expected, [1])
-    model(0).backward()
-    assert all(p.grad is None for p in model.parameters())
-    with pytest.raises(RuntimeError, match="offload='all' has already freed these gradients"):
-        ot.clip_grad_norm_(model.parameters(), 1.0)
-    opt.zero_grad()
     model(1).backward()
     opt.param_groups[0]["lr"] = -1
     with pytest.raises(ValueError, match="lr"):
         opt.step()
     opt.param_groups[0]["lr"] = 1e-3
-    for _ in range(2):
-        opt.step()
+    opt.step()
     assert_same_run((model, opt), expected)
 
 

@@ -319,10 +319,34 @@ def test_a_linear_one_cycle_carries_on_past_its_end_as_in_torch(device):
 def test_setting_a_groups_hyperparameter_on_the_optimizer_says_what_to_do():
     opt = ot.AdamW([torch.zeros(1)])
     for name in ("lr", "weight_decay", "ema_decay", "offload"):
-        with pytest.warns(
-            UserWarning, match=f"{name} has no effect. Set it in each of param_groups"
-        ):
+        with pytest.raises(AttributeError, match=f"{name} has no effect. Set it in each of param_"):
             setattr(opt, name, 0.5)
+
+
+def test_a_limit_of_zero_is_refused_wherever_it_is_given():
+    param = torch.zeros(1)
+    param.grad, opt = torch.ones(1), ot.AdamW([param])
+    for refused in (
+        lambda: setattr(oc.SGD(param), "max_grad_norm", 0),
+        lambda: ot.AdamW([torch.zeros(1)], max_grad_norm=0),
+        lambda: oc.AdamW([torch.zeros(1)], max_grad_norm=0.0),
+        lambda: setattr(opt, "max_grad_norm", torch.tensor(0.0)),
+        lambda: opt.param_groups[0].update(max_grad_norm=0) or opt.step(),
+    ):
+        with pytest.raises(ValueError, match=r"max_grad_norm.*None"):
+            refused()
+
+
+def test_a_second_base_class_hears_of_its_subclass():
+    class Configurable:
+        def __init_subclass__(cls, label=None, **options):
+            super().__init_subclass__(**options)
+            cls.label = label
+
+    class Mine(ot.AdamW, Configurable, label="mine"):
+        pass
+
+    assert Mine([torch.zeros(1)]).label == "mine"
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ CASES = [
     ("Prodigy", {"beta3": 0.9, "growth_rate": 1.1, "weight_decay": 0.01}, {"lr": 0.0}),
     ("Prodigy", {"use_bias_correction": True, "safeguard_warmup": True, "slice_p": 2}, {}),
     ("Prodigy", {"decouple": False, "weight_decay": 0.1}, {"safeguard_warmup": True}),
-    ("Prodigy", {}, {"betas": (0.5, 0.5), "d_coef": 2.0, "decouple": False, "weight_decay": 0.1}),
+    ("Prodigy", {"d_coef": 2.0}, {"weight_decay": 0.1}),
     ("schedule-free", {}, {"lr": 0.1, "weight_decay": 0.1, "warmup_steps": 20.5}),
     ("schedule-free", {"betas": (0.7, 0.9), "eps": 0.01, "r": 1.0}, {"weight_lr_power": 0.0}),
     ("AdEMAMix", {}, {"lr": 0.01, "weight_decay": 0.1, "alpha": 2.0}),
@@ -50,9 +50,6 @@ CASES = [
 ONE_EACH = [case for i, case in enumerate(CASES) if case[0] != CASES[i - 1][0]]
 SHAPES = [(37, 21), (), (50,), (3, 18, 5), (4, 3, 3, 3), (5, 2, 1, 1)]
 GROUP_STATE = ["d_max", "d_hat", "d_numerator", "d_denom", "k", "weight_sum", "lr_max"]
-
-
-pytestmark = pytest.mark.filterwarnings("ignore:Prodigy. all groups take")
 
 
 def each(cases):
@@ -185,7 +182,7 @@ def test_another_rules_checkpoint_is_refused(name, options, second):
     for other in [torch.optim.AdamW, *(pair[1] for key, pair in PAIRS.items() if key != name)]:
         source = start(other, params, {}, {})
         train(params, source, range(2))
-        with pytest.raises(ValueError, match=r"another optimizer|must"):
+        with pytest.raises(ValueError, match=r"another optimizer|must|of bitsandbytes"):
             opt.load_state_dict(source.state_dict())
         assert not opt.state
 
@@ -246,10 +243,10 @@ def test_prodigys_estimate_is_a_tensor_beside_the_weights(device):
 
 
 @pytest.mark.parametrize(("module", "group"), [(ot, dict), (oc, oc.Group)], ids=["ot", "plain"])
-def test_prodigy_warns_of_options_that_only_the_first_group_sets(module, group):
+def test_prodigy_refuses_groups_that_differ_in_what_the_estimate_depends_on(module, group):
     a, b = torch.ones(1), torch.ones(1)
     groups = [{"params": a}, {"params": b, "d0": 1}] if group is dict else [a, group(b, d0=1)]
-    with pytest.warns(UserWarning, match="all groups take the first one's d0"):
+    with pytest.raises(ValueError, match="d0"):
         module.Prodigy(groups)
 
 
@@ -259,6 +256,8 @@ def test_prodigy_warns_of_options_that_only_the_first_group_sets(module, group):
         ("Prodigy", "d", None),
         ("Prodigy", "d_max", -1.0),
         ("Prodigy", "k", torch.nan),
+        ("Prodigy", "d_numerator", torch.nan),
+        ("schedule-free", "lr_max", torch.nan),
         ("schedule-free", "weight_sum", None),
         ("schedule-free", "weight_sum", torch.nan),
         ("schedule-free", "z", None),
@@ -320,7 +319,7 @@ def test_ademamix_resumes_an_8_bit_run(device, optim_bits):
     params = [param.clone() for param in expected]
     opt = ot.AdEMAMix(params, optim_bits=optim_bits)
     opt.load_state_dict(through_a_file(source.state_dict()))
-    assert ["exp_avg_slow_int8" in opt.state[p] for p in params] == [optim_bits == 8, False]
+    assert ["exp_avg_int8" in opt.state[p] for p in params] == [optim_bits == 8, False]
     start = params[0].clone()
     train(params, opt, range(30, 35)), train(expected, source, range(30, 35))
     assert (params[0] - expected[0]).norm() < 0.08 * (expected[0] - start).norm()
@@ -367,7 +366,7 @@ def test_transformers_schedule_reports_the_step_size():
         ("schedule-free", {"betas": (0, 0.9)}, r"betas\[0\] must be above 0"),
         ("AdEMAMix", {"betas": (0.9, 0.99)}, "betas must be three numbers"),
         ("AdEMAMix", {"betas": (0, 0.9, 0.9), "t_beta3": 5}, "t_beta3 needs"),
-        ("AdEMAMix", {"is_paged": True}, "is_paged must be False"),
+        ("AdEMAMix", {"is_paged": True}, "is_paged must be False.*offload"),
         ("AdEMAMix", {"optim_bits": 16}, "optim_bits must be 8 or 32"),
         ("AdEMAMix", {"optim_bits": 8, "state_dtype": "bfloat16"}, "pass only one"),
     ],

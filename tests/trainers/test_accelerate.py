@@ -18,12 +18,6 @@ def accelerator(device, precision):
     return made
 
 
-@pytest.fixture(autouse=True)
-def _forget_the_accelerator():
-    yield
-    accelerate.state.AcceleratorState._reset_state(True)
-
-
 @pytest.mark.parametrize("precision", ["no", "bf16", "fp16"])
 def test_accumulating_clipping_overflowing_and_resuming(device, precision, tmp_path):
     models, skips = [], []
@@ -46,3 +40,24 @@ def test_accumulating_clipping_overflowing_and_resuming(device, precision, tmp_p
         models.append(model)
     assert skips == [False, precision == "fp16", False, False, False] * 2
     same(*models, rtol=1e-4, atol=1e-5)
+
+
+def test_our_attributes_and_methods_reach_through_the_wrapper(device):
+    model = network(device, torch.float32)
+    own = ot.SGD(model.parameters(), lr=1)
+    accelerate.state.AcceleratorState._reset_state(True)
+    run = accelerate.Accelerator(cpu=device == "cpu")
+    model, opt = run.prepare(model, own)
+    opt.max_grad_norm = 1
+    before = model[2].bias.detach().clone()
+    with opt.step_in_backward("per_tensor"):
+        with opt.accumulating():
+            run.backward(model[2].bias[0] * 3)
+        run.backward(model[2].bias[1] * 4)
+        opt.step()
+    assert (own.max_grad_norm, opt.last_step.grad_norm) == (1, 5)
+    assert (model[2].bias - before).tolist() == pytest.approx([-0.6, -0.8, 0], abs=1e-6)
+    stock = run.prepare(torch.optim.SGD(model.parameters()))
+    assert not hasattr(stock, "max_grad_norm")
+    stock.max_grad_norm = 2
+    assert stock.max_grad_norm == 2

@@ -107,3 +107,13 @@ def test_rarely_seen_rows_move_as_in_float32(device):
             table.grad = grad.to(device)
             opt.step()
     assert_close(*(table.mean(1) for table in tables), rtol=0.05, atol=0)
+
+
+def test_refusals_name_the_cure():
+    params = start("cpu")
+    with pytest.raises(ValueError, match="offload='state'"):
+        ot.AdamW8bit(params, is_paged=True)
+    theirs = bitsandbytes.optim.AdamW8bit(params)
+    train(params, theirs, [0])
+    with pytest.raises(ValueError, match="into AdamW8bit"):
+        ot.AdamW(params).load_state_dict(theirs.state_dict())

@@ -91,3 +91,13 @@ def test_the_way_back_reaches_norms_that_were_wrapped_since():
     for name in ("norm1", "nonlinearity"):
         setattr(block, name, torch.nn.Sequential(getattr(block, name)))
     assert_close(ot.restore_group_norm(block)(x, torch.ones(1, 512)), expected)
+
+
+@pytest.mark.parametrize("name", ["norm1", "norm2", "nonlinearity"])
+def test_a_hook_that_is_added_later_sees_what_it_would_in_the_stock_block(name):
+    stock, x = ResnetBlock2D(in_channels=4, groups=2), torch.randn(1, 4, 3, 3)
+    fused, results = ot.replace_group_norm(copy.deepcopy(stock), fuse_activation=True), []
+    for block in (fused, stock):
+        getattr(block, name).register_forward_hook(lambda _, __, output: 2 * output + 1)
+        results.append(block(x, torch.ones(1, 512)))
+    assert_close(*results)

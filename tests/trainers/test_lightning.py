@@ -66,3 +66,36 @@ def test_a_run_with_an_overflow_and_a_resume(device, precision, tmp_path):
         fit(model := Model(rule), gradients, device, precision, tmp_path / "saved.ckpt", **options)
         weights.append(model.weight)
     assert_close(*weights, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_what_is_set_on_lightnings_wrapper_reaches_the_optimizer(device, in_backward):
+    class Manual(Model):
+        def on_train_start(self):
+            self.optimizers().max_grad_norm = 1
+            if in_backward:
+                self.optimizers().step_in_backward("per_tensor")
+
+        def training_step(self, batch):
+            opt = self.optimizers()
+            with opt.accumulating():
+                self.manual_backward(self.weight[0] * batch[0])
+            self.manual_backward(self.weight[1] * batch[1])
+            assert self.weight.any() == in_backward
+            opt.step()
+            opt.zero_grad()
+
+    model = Manual(lambda params: ot.SGD(params, lr=1))
+    model.automatic_optimization = False
+    (opt,) = fit(model, [[3.0, 4.0]], device, "32-true").optimizers
+    assert model.weight.tolist() == pytest.approx([-0.6, -0.8])
+    assert (opt.max_grad_norm, opt.last_step.grad_norm) == (1, 5)
+
+
+def test_lightnings_own_clip_is_refused_in_backward(device):
+    class InBackward(Model):
+        def on_train_start(self):
+            self.optimizers().step_in_backward()
+
+    with pytest.raises(RuntimeError, match="give the optimizer max_grad_norm"):
+        fit(InBackward(ot.SGD), [[3.0, 4.0]], device, "32-true", gradient_clip_val=1.0)

@@ -44,3 +44,22 @@ def test_class_paths(name, monkeypatch):
     (opt,) = run.trainer.optimizers
     assert (type(opt), opt.param_groups[0]["lr"]) == (getattr(ot, name), 0.25)
     assert opt.state
+
+
+def test_muon_by_class_path_leaves_the_embedding_to_adamw(monkeypatch):
+    class Tagger(BoringModel):
+        def __init__(self, optimizer: cli.OptimizerCallable):
+            super().__init__()
+            self.words, self.hidden = torch.nn.Embedding(9, 32), torch.nn.Linear(32, 32)
+            self.make_optimizer = optimizer
+
+        def configure_optimizers(self):
+            return self.make_optimizer(self)
+
+    monkeypatch.setattr("sys.argv", ["train"])
+    arguments = ["fit", "--model.optimizer", "optimcore.torch.Muon", "--trainer.max_steps", "2"]
+    run = cli.LightningCLI(Tagger, args=[*arguments, "--trainer.devices", "1"])
+    by_hydra = hydra.utils.instantiate({"_target_": "optimcore.torch.Muon"}, run.model)
+    for opt in (*run.trainer.optimizers, by_hydra):
+        (matrices,) = (group["params"] for group in opt.param_groups if group["use_muon"])
+        assert matrices == [run.model.hidden.weight]

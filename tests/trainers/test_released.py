@@ -11,5 +11,7 @@ import released
 @pytest.mark.parametrize("name", released.TRANSFORMERS_RUNS)
 def test_format_1_continues(name, form):
     saved = released.load("trainers", "format1_runs")[name]
-    later = released.resumed(optimcore.transformers, name, saved, form)
+    later = released.train(
+        *released.opened(optimcore.transformers, name, saved, form), released.AFTER
+    )
     torch.testing.assert_close(later, saved["later"])

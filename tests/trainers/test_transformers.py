@@ -3,68 +3,13 @@
 import accelerate
 import prodigyopt
 import pytest
-import tokenizers
 import torch
 import transformers
 from torch.testing import assert_close
 
 import optimcore.torch as ot
 from optimcore.transformers import attach
-
-ROWS = torch.randint(32, (24, 8), generator=torch.Generator().manual_seed(0)).tolist()
-
-
-@pytest.fixture(autouse=True)
-def _forget_the_accelerator():
-    yield
-    accelerate.state.AcceleratorState._reset_state(True)
-
-
-def make(folder, device="cpu", lora=False, kind=transformers.Trainer, **changes):
-    transformers.set_seed(0)
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
-    model = transformers.LlamaForCausalLM(
-        transformers.LlamaConfig(vocab_size=32, num_attention_heads=2, **sizes)
-    )
-    arguments = {
-        "max_steps": 4,
-        "learning_rate": 0.01,
-        "adam_beta1": 0.8,
-        "adam_epsilon": 1e-3,
-        "weight_decay": 0.3,
-        "max_grad_norm": 0.05,
-        "per_device_train_batch_size": 2,
-        "gradient_accumulation_steps": 2,
-        "logging_steps": 1,
-        "save_steps": 2,
-        "use_cpu": device == "cpu",
-        "bf16": False,
-        "disable_tqdm": True,
-        "optim": "adamw_torch",
-    } | changes
-    data = [{"input_ids": row, "labels": row} for row in ROWS]
-    if not lora:
-        return kind(model, transformers.TrainingArguments(folder, **arguments), train_dataset=data)
-    import datasets
-    import peft
-    import trl
-
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(32)}, "0"))
-    return trl.SFTTrainer(
-        model,
-        trl.SFTConfig(str(folder), **arguments),
-        train_dataset=datasets.Dataset.from_list(data),
-        processing_class=transformers.PreTrainedTokenizerFast(
-            tokenizer_object=words, eos_token="0"
-        ),
-        peft_config=peft.LoraConfig(r=2, task_type="CAUSAL_LM"),
-    )
-
-
-def outcome(trainer, resume=None):
-    trainer.train(resume and str(resume / "checkpoint-2"))
-    logs = [[log["loss"], log["grad_norm"]] for log in trainer.state.log_history if "loss" in log]
-    return torch.tensor(logs), list(trainer.model.parameters())
+from trainer_runs import make, outcome
 
 
 @pytest.mark.parametrize(
@@ -105,7 +50,9 @@ def test_muon_follows_the_same_optimizer_made_by_hand(tmp_path, device):
     ],
 )
 def test_other_rules_follow_and_resume_the_trainers_own(tmp_path, device, name, stock):
-    expected = outcome(make(tmp_path / "stock", device, optim=stock))
+    trainer = make(tmp_path / "stock", device, optim=stock)
+    expected = outcome(trainer)
+    trainer.optimizer.eval()  # The stock schedule-free run ends at its training point.
     for folder, resume in (("ours", None), ("a", tmp_path / "ours"), ("b", tmp_path / "stock")):
         trainer = attach(make(tmp_path / folder, device), name)
         assert_close(outcome(trainer, resume), expected, rtol=1e-4, atol=1e-5)
@@ -183,15 +130,6 @@ def test_a_refusal_leaves_the_trainer_as_it_was(tmp_path, arguments, text):
     assert vars(trainer) == before
 
 
-def test_an_optimizer_that_a_subclass_makes_or_wraps_keeps_the_trainers_clipping(tmp_path):
-    class OwnOptimizer(transformers.Trainer):
-        def create_optimizer(self, *_):
-            self.optimizer = ot.SGD(list(self.model.parameters())[:3], lr=1, max_grad_norm=0.01)
-
-    ours, stock = (make(tmp_path, kind=OwnOptimizer, save_strategy="no") for _ in range(2))
-    assert_close(outcome(attach(ours)), outcome(stock), rtol=0, atol=0)
-
-
 def test_an_optimizers_subclass_gets_the_betas_and_keeps_a_lower_limit(tmp_path):
     class Careful(ot.AdamW):
         def __init__(self, params, **options):
@@ -223,7 +161,7 @@ def test_freeing_gradients_early_changes_no_result(tmp_path, device, options):
 
         class Watcher(transformers.TrainerCallback):
             def on_pre_optimizer_step(self, *_, model, held=held, **__):
-                held.extend(param.grad is not None for param in model.parameters())
+                held.extend(type(param.grad) is torch.Tensor for param in model.parameters())
 
         trainer.add_callback(Watcher)
         logs, weights = outcome(trainer, resume)

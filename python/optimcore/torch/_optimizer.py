@@ -21,7 +21,8 @@ from . import _averages, _checkpoint, _general_step, _group_state, _ranks, _shar
 from ._general_step import Arguments
 from ._groups import GroupWithOffload, Member, members_of, path_of, tidy
 from ._state import State, StateSpec
-from .backward.hooks import GradientHooks, InBackward, take_over
+from .backward.handle import InBackward
+from .backward.hooks import GradientHooks, take_over
 from .backward.running_clip import Clip
 from .interop import callers, grad_scaler, wrappers
 
