@@ -1,8 +1,10 @@
 """Checkpoints and pickles from earlier releases load, and continue as they did there."""
 
 import copy
+import pickle
 
 import pytest
+import torch
 from torch.testing import assert_close
 
 import optimcore as oc
@@ -87,3 +89,14 @@ def test_a_format_1_model_with_group_norm_loads():
         (ot.GroupNorm, None),
     ]
     assert_close(model(released.group_norm_model()[1]), output)
+
+
+def test_pickles_that_name_private_classes_load():
+    saved = pickle.loads(released.load("torch", "format1_private_classes"))
+    sequential, silu, params, opt, last_step = saved
+    x = torch.arange(8.0).view(1, 4, 2)
+    assert_close(sequential(x), torch.nn.functional.silu(torch.group_norm(x, 2)))
+    assert_close([silu(x), silu(x[0])], [x, torch.nn.functional.silu(x[0])])
+    assert (opt.param_groups[0]["offload"], last_step.skipped) == ("state", False)
+    later = released.load("torch", "format1_runs")["AdamW"]["later"]
+    released.assert_continued(released.train(params, opt, released.AFTER), later)

@@ -74,6 +74,8 @@ def start(module, name, **changes):
     """One weight of each dtype, the last one column-major, and their optimizer."""
     params = [torch.tensor(values(9), dtype=dtype) for dtype in DTYPES]
     rule, options = (RUNS | LATER_RUNS | CHANGED_RUNS | TRANSFORMERS_RUNS)[name]
+    if name == "AdEMAMix_int8" and module is ot:
+        options = options | {"min_8bit_size": 0}
     if "slice_p" not in options:
         params[-1] = params[-1].t().contiguous().t()
     return params, getattr(module, rule)(params, lr=0.01, **options | changes)
@@ -129,6 +131,23 @@ def write_changed():
     saved = pickle.dumps([part.state_dict() for part in parts])
     train_model(model, opt, AFTER)
     save("torch", "format1_muon_groups", (pickle.loads(saved), model.state_dict()))
+    save("torch", "format1_private_classes", pickle.dumps(with_private_classes()))
+
+
+def with_private_classes():
+    """Objects whose pickles name classes that are not public."""
+    from diffusers.models.resnet import ResnetBlock2D
+
+    torch.manual_seed(0)
+    layers = [torch.nn.GroupNorm(2, 4), torch.nn.SiLU()]
+    models = [
+        torch.nn.Sequential(*layers),
+        ResnetBlock2D(in_channels=4, groups=2, temb_channels=None),
+    ]
+    params, opt = start(ot, "AdamW", offload="state")
+    train(params, opt, BEFORE)
+    fused = [ot.replace_group_norm(model, fuse_activation=True) for model in models]
+    return fused[0], fused[1].nonlinearity, params, opt, opt.last_step
 
 
 def start_jax(name):

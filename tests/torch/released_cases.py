@@ -27,7 +27,7 @@ RUNS = {
     "amsgrad": ("Adam", INT8 | {"amsgrad": True}),
     "Muon": ("Muon", {}),
     "muon_groups": ("Muon", {}),
-    "AdEMAMix": ("AdEMAMix", INT8),
+    "AdEMAMix": ("AdEMAMix", INT8 | {"min_8bit_size": 0}),
     "Prodigy": ("Prodigy", {"d0": 1.0}),
     "nearest": ("AdamWScheduleFree", {"weight_update": "nearest"}),
 }

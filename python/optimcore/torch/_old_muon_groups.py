@@ -95,6 +95,11 @@ def regrouped(groups: list[Group], places: dict[int, Place], saved: list[Group])
             "Muon.load_state_dict: this optimizer has taken the groups of a checkpoint of release "
             "0.1, which this checkpoint does not have. Load it into a new optimizer"
         )
+    if places and any("lr" not in group for group in saved):  # A partial load has not matched it.
+        raise ValueError(
+            "Muon.load_state_dict: the checkpoint has other groups. Load a distributed checkpoint "
+            "of an earlier release with optimcore.torch.load_distributed"
+        )
     if not (places and is_marked == [True, False] and all("use_muon" in g for g in saved)):
         yield
         return
