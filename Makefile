@@ -30,6 +30,7 @@ lint: $(VENV)/has-lint install
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/python .ci/structure.py python/optimcore
 	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
 	$(VENV)/bin/python .ci/tidy.py $(BUILD)
 

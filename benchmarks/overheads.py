@@ -19,6 +19,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import optimcore as oc
 import optimcore.torch as ot
+from optimcore.torch.optim import stepper as stepper_module
+from optimcore.torch.optim.groups import Item
 
 from .operation import Tensor
 from .workloads import lora
@@ -71,7 +73,7 @@ def plain_singly(count: int, device: str) -> Call:
 
 
 def first_torch_step(count: int, device: str) -> Call:
-    return ot.AdamW(parameters(count, device), max_grad_norm=1.0).step
+    return partial(ot.AdamW(parameters(count, device), max_grad_norm=1.0).step)
 
 
 def torch_step(count: int, device: str, clip: float | None = 1.0, sharded: bool = False) -> Call:
@@ -80,8 +82,10 @@ def torch_step(count: int, device: str, clip: float | None = 1.0, sharded: bool 
 
 def torch_singly(count: int, device: str) -> Call:
     opt = ot.AdamW(parameters(count, device))
-    subsets = [[member] for member in opt._members()]
-    return Repeatable(lambda: list(map(opt._step, subsets)))
+    stepper = opt._stepper
+    run = partial(stepper.run, None, opt.param_groups, call=stepper_module.Call())
+    subsets = [[Item(i, g, param, param.grad)] for i, g, param in stepper.members()]
+    return Repeatable(lambda: (opt, list(map(run, subsets))))
 
 
 def clip_dtensors(count: int, device: str) -> Call:

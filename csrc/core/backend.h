@@ -42,8 +42,6 @@ class Backend {
   /// Whether the stream is being captured into a CUDA graph.
   bool is_capturing() const;
 
-  bool has_reduce_hook() const { return static_cast<bool>(context_.reduce); }
-
   /// Calls `work(stream)` on CUDA. It is generic so that a build without CUDA never compiles it.
   template <class Work>
   bool on_cuda(Work&& work) const {

@@ -12,6 +12,7 @@
 #include "core/backend.h"
 #include "core/unit_list.h"
 #include "core/workspace.h"
+#include "distributed/communicator.h"
 
 namespace optimcore::detail {
 
@@ -24,9 +25,13 @@ class Executor : public Backend {
   };
 
  public:
-  Executor(Device device, const Context& context) : Backend(device, context) {
+  /// Without a `communicator`, other ranks are reached through the context's reduce hook.
+  Executor(Device device, const Context& context, Communicator* communicator = nullptr)
+      : Backend(device, context), hook_(context), communicator_(communicator) {
     sections_.reserve(24);
   }
+
+  Communicator& communicator() const { return communicator_ != nullptr ? *communicator_ : hook_; }
 
   /// `pointer` will lead to `values`, or to the device's copy of them. Both must stay in place.
   template <class T>
@@ -112,11 +117,14 @@ class Executor : public Backend {
     cpu::map(kernel, pass, {0, pass.entry_count}, {threads(), pass.elements, backwards});
   }
 
-  /// Leaves each entry's totals in `sums.per_entry`, after the context's reduce hook.
+  /// Leaves each entry's totals, over all its shards, in `sums.per_entry`.
   template <class K>
-  void reduce(const K& kernel, const Pass<K::kOperands>& pass, const Sums& sums) const {
-    reduce_locally(kernel, pass, sums);
-    combine_shards<K>(pass, sums);
+  void reduce(const K& kernel, const Pass<K::kOperands>& pass, const Sums& sums,
+              Scope scope = Scope::tensor) const {
+    if (!communicator().knows_next()) reduce_locally(kernel, pass, sums);
+    if (pass.entry_count == 0) return;
+    communicator().all_reduce({sums.per_entry, pass.entry_count, K::kSums, K::Reducer::kCombine},
+                              scope);
   }
 
   template <class K>
@@ -124,12 +132,6 @@ class Executor : public Backend {
     if (pass.chunk_count == 0) return;
     if (on_cuda([&](auto stream) { cuda::reduce(kernel, pass, sums, stream); })) return;
     cpu::reduce(kernel, pass, sums, {0, pass.entry_count}, {threads(), pass.elements});
-  }
-
-  template <class K>
-  void combine_shards(const Pass<K::kOperands>& pass, const Sums& sums) const {
-    if (context().reduce && pass.entry_count > 0)
-      context().reduce({sums.per_entry, pass.entry_count, K::kSums, K::Reducer::kCombine});
   }
 
   template <class K>
@@ -180,6 +182,8 @@ class Executor : public Backend {
     sections_.push_back({pointer, source, bytes});
   }
 
+  mutable ReduceHook hook_;
+  Communicator* communicator_;
   std::vector<Section> sections_;
   std::list<std::vector<std::uint32_t>> tables_;
   std::shared_ptr<void> memory_;

@@ -55,7 +55,7 @@ class ElementwiseStages : public RuleTables<Rule> {
                   [&](std::size_t i) { return passes_[kernel_of_[i]].chunk_size; });
   }
 
-  void run(Executor& executor, const double* squares, Part /*part*/) override {
+  void run(Executor& executor, const double* squares, const Task& /*task*/) override {
     this->compute_coefficients(executor, squares);
     apply(executor);
   }

@@ -3,7 +3,7 @@
 #include "core/pinned.h"
 #include "grad/norm_kernels.h"
 #include "optim/stages.h"
-#include "optim/validation.h"
+#include "optim/state/validation.h"
 
 namespace optimcore::detail {
 
@@ -22,7 +22,6 @@ void Engine::begin() {
   declarations_.clear();
   labels_.clear();
   selected_.clear();
-  exchange_ = nullptr;
   squares_.reset();
   traced_ = {};
 }
@@ -52,8 +51,8 @@ void Engine::move_gradient(CachedTensor& cached, void* data) {
   cached.data = data;
 }
 
-void Engine::set_shard(ParameterRecord& param, std::optional<Shard> shard) {
-  param.shard_ = shard ? std::make_unique<Shard>(std::move(*shard)) : nullptr;
+void Engine::set_placement(ParameterRecord& param, std::optional<Placement> placement) {
+  param.placement_ = placement ? std::make_unique<Placement>(std::move(*placement)) : nullptr;
   stale_ = true;
 }
 
@@ -71,12 +70,15 @@ std::shared_ptr<const Slots> Engine::slots_for(const Hyperparameters& group, con
   return cache_.slots(*cache_.declaration(group.for_shape(weight.shape)), cache_.layout(weight));
 }
 
-void Engine::step(Checker& check, const StepOptions& options, const Context& context, Part part) {
-  if (!reuse_plan(check, options)) make_plan(check, options, part);
-  StepInputs inputs{check,        groups_,   checked_clip(check, options),
-                    options.seed, exchange_, group_statistics_,
-                    traced_};
+void Engine::step(Checker& check, const StepOptions& options, const Context& context,
+                  const Task& task) {
+  if (!reuse_plan(check, options)) make_plan(check, options, task);
+  StepInputs inputs{check,        groups_,           checked_clip(check, options),
+                    options.seed, group_statistics_, traced_};
   if (traced_.max_grad_norm) inputs.clip.max_norm = *traced_.max_grad_norm;
+  // The communicator may still change this value, so kernels read it where it is.
+  if (task.communicator != nullptr && options.skip_if && options.skip_if->device == check.device())
+    inputs.clip.skip_if = *options.skip_if;
   for (std::size_t g = 0; g < groups_.size(); ++g) {
     groups_[g].validate(check, labels_[g]);
     groups_[g].check_agreement(check, labels_[g], groups_[0]);
@@ -84,14 +86,14 @@ void Engine::step(Checker& check, const StepOptions& options, const Context& con
   const bool measures =
       !options.grad_norm && (options.max_grad_norm || options.skip_nonfinite || options.norm_out);
 
-  Executor executor(check.device(), context);
+  Executor executor(check.device(), context, task.communicator);
   Pass<kPair> measure{};
   Sums squares{};
   if (measures && squares_) {
     check.like({"squares"}, *squares_, {std::ssize(selected_)}, DType::float64);
     squares.per_entry = static_cast<double*>(squares_->data);
     measure.entry_count = static_cast<std::uint32_t>(selected_.size());
-    if (part == Part::early) inputs.clip.own_squares = squares.per_entry;
+    if (task.is_early) inputs.clip.own_squares = squares.per_entry;
   }
   if (measures && !squares_)
     executor.plan_reduce<Measure<SumSquares>>(measure, squares, gradients_);
@@ -100,10 +102,11 @@ void Engine::step(Checker& check, const StepOptions& options, const Context& con
     inputs.clip.results = {};  // Every rule comes to the same decision, and the first reports it.
   }
   executor.commit();
+  executor.communicator().begin();
   // With squares that are given, the pass has no chunks, and only combines shards.
   if (measures && inputs.clip.own_squares == nullptr)
-    executor.reduce(Measure<SumSquares>{}, measure, squares);
-  for (const RuleStages& rule : rules_) rule.stages->run(executor, squares.per_entry, part);
+    executor.reduce(Measure<SumSquares>{}, measure, squares, Scope::model);
+  for (const RuleStages& rule : rules_) rule.stages->run(executor, squares.per_entry, task);
 }
 
 bool Engine::reuse_plan(Checker& check, const StepOptions& options) {
@@ -168,7 +171,7 @@ void Engine::check_group_state(Checker& check, AliasCheck& aliasing) {
   }
 }
 
-void Engine::make_plan(Checker& check, const StepOptions& options, Part part) {
+void Engine::make_plan(Checker& check, const StepOptions& options, const Task& task) {
   stale_ = true;
   offloads_ = false;
   choose_stages();
@@ -193,7 +196,7 @@ void Engine::make_plan(Checker& check, const StepOptions& options, Part part) {
     const Tensor grad = param.grad.view();
     const auto update = param.update.layout ? std::optional(param.update.view()) : std::nullopt;
     groups_[group].check_dtype(check, position, weight.dtype);
-    check_state(check, aliasing, position, param, param.shard_.get(), state);
+    check_state(check, aliasing, position, param, param.placement_.get(), state);
     const bool offloads = declarations_[group]->state.offloads && weight.device.is_cuda();
     offloads_ = offloads_ || offloads;
     gradient_memory_[i] = interval_of(grad);
@@ -204,13 +207,13 @@ void Engine::make_plan(Checker& check, const StepOptions& options, Part part) {
         continue;
       }
       // The norm reads a gradient as the rule does, which fixes the order of its sum.
-      gradients_.entries.back().dense =
-          rule.stages->add({check, position, group, weight, grad, update ? &*update : nullptr,
-                            *param.slots, state, param.shard_.get(), offloads && is_pinned(grad)});
+      gradients_.entries.back().dense = rule.stages->add(
+          {check, position, group, weight, grad, update ? &*update : nullptr, *param.slots, state,
+           param.placement_.get(), offloads && is_pinned(grad)});
     }
   }
   group_statistics_.clear();
-  if (!is_switch(part)) check_group_state(check, aliasing);
+  if (!task.mode) check_group_state(check, aliasing);
   written_memory_ = IntervalSet(aliasing.targets());
   add_results(check, aliasing, options);
   aliasing.check_disjoint();

@@ -21,8 +21,9 @@
 
 #include "core/aliasing.h"
 #include "core/tensor_list.h"
+#include "distributed/communicator.h"
+#include "distributed/placement.h"
 #include "optim/metadata_cache.h"
-#include "optim/shards.h"
 #include "optim/traced.h"
 #include "optimcore/step.h"
 
@@ -41,21 +42,19 @@ struct ParameterRecord {
 
   const MetadataCache::Declaration* declaration_ = nullptr;
   const Tensor* slots_layout_ = nullptr;  ///< The weight's layout when `slots` were chosen.
-  std::unique_ptr<Shard> shard_;
+  std::unique_ptr<Placement> placement_;
 };
 
-/// For callers who cannot combine shards inside a reduce hook, but only between two calls. Under a
-/// rule with a trust ratio, the first part ends once the hook has seen the sums, and the second
-/// starts with the hook supplying them. Each counts a step.
-///
-/// An `early` part steps some parameters ahead of the call that ends their step, so groups do not
-/// count it.
-///
-/// The last two are no steps: they switch a schedule-free rule's `Mode`. Each weight is then bound
-/// as its own gradient, and group state is not needed.
-enum class Part : std::uint8_t { whole, first, second, early, to_train, to_eval };
-
-constexpr bool is_switch(Part part) { return part == Part::to_train || part == Part::to_eval; }
+/// What one call of the engine is to do. By default that is a whole step.
+struct Task {
+  /// It steps some parameters ahead of the call that ends their step, so groups do not count it.
+  bool is_early = false;
+  /// For a rule whose weights can hold one of several points: move them to this one, and take no
+  /// step. Each weight is then bound as its own gradient, and group state is not needed.
+  std::optional<int> mode = {};
+  /// In place of the context's reduce hook.
+  Communicator* communicator = nullptr;
+};
 
 /// What the engine has done, for tests and profiling.
 struct StepStatistics {
@@ -110,12 +109,10 @@ class Engine {
   }
   void move_gradient(CachedTensor& cached, void* data);
 
-  void set_shard(ParameterRecord& param, std::optional<Shard> shard);
-  /// For rules that need whole tensors of shards. It holds until the next `begin`.
-  void set_exchange(Exchange exchange) { exchange_ = std::move(exchange); }
+  void set_placement(ParameterRecord& param, std::optional<Placement> placement);
 
   /// A float64 vector with an entry for each selected parameter, in place of measuring gradients:
-  /// this rank's sum of squares, which the reduce hook overwrites. In an `early` part it is the
+  /// this rank's sum of squares, which the all-reduce overwrites. In an early task it is the
   /// square of the whole norm for that parameter to go by. It holds until the next `begin`.
   void set_squares(const Tensor& squares) { squares_ = squares; }
 
@@ -133,7 +130,7 @@ class Engine {
     choose_slots(check, position, group);
     return true;
   }
-  /// Adds one without a gradient. It has its row for the reduce hook, and the global norm is summed
+  /// Adds one without a gradient. It has its row in each all-reduce, and the global norm is summed
   /// in the same order as if its gradient were zero.
   void select_idle(std::size_t position) {
     selected_.push_back({static_cast<std::uint32_t>(position), kIdle});
@@ -141,7 +138,7 @@ class Engine {
 
   /// Throws TypeError or ValueError before anything is written.
   void step(Checker& check, const StepOptions& options, const Context& context,
-            Part part = Part::whole);
+            const Task& task = {});
 
   /// Whether the last step had any state on the host.
   bool offloads() const { return offloads_; }
@@ -170,7 +167,7 @@ class Engine {
   void choose_slots(Checker& check, std::size_t position, std::uint32_t group);
   bool reuse_plan(Checker& check, const StepOptions& options);
   bool follow_gradients();
-  void make_plan(Checker& check, const StepOptions& options, Part part);
+  void make_plan(Checker& check, const StepOptions& options, const Task& task);
   void check_group_state(Checker& check, AliasCheck& aliasing);
   void choose_stages();
 
@@ -183,7 +180,6 @@ class Engine {
   std::vector<MetadataCache::Declaration*> declarations_;
   std::vector<std::size_t> labels_;
   std::vector<Selected> selected_;
-  Exchange exchange_;
   std::optional<Tensor> squares_;
   Traced traced_;
 

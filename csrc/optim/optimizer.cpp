@@ -6,7 +6,7 @@
 #include "optim/metadata_cache.h"
 #include "optim/public_state.h"
 #include "optim/rules/list.h"
-#include "optim/state.h"
+#include "optim/state/allocator.h"
 
 namespace optimcore {
 

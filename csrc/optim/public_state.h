@@ -1,7 +1,7 @@
 // Between slots and the named members of the public `Parameter` and `StateSpec`.
 #pragma once
 
-#include "optim/slots.h"
+#include "optim/state/slots.h"
 #include "optimcore/step.h"
 
 namespace optimcore::detail {

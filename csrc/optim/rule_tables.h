@@ -11,7 +11,7 @@ struct ElementIndices {
   std::uint32_t strides_at;  ///< In `stride_table`, or zero if that is their order in memory.
   std::uint32_t first;
 };
-ElementIndices list_indices(const Tensor& weight, const Shard* shard,
+ElementIndices list_indices(const Tensor& weight, const Placement* placement,
                             std::vector<std::int64_t>& stride_table);
 
 /// A square below float32's normal range has a root below 1e-19, or 1e-16 once its bias is
@@ -62,7 +62,8 @@ class RuleTables : public Stages {
     list_.add(operands);
     ++active_count_;
     if (is_compressed(list_.entries.size() - 1)) {
-      const ElementIndices indices = list_indices(param.weight, param.shard, list_.stride_table);
+      const ElementIndices indices =
+          list_indices(param.weight, param.placement, list_.stride_table);
       stored.index_strides_at = indices.strides_at;
       stored.first_index = indices.first;
       ++compressed_count_;

@@ -12,8 +12,7 @@
 #include <vector>
 
 #include "core/check.h"
-#include "optim/rules/optax_form.h"
-#include "optim/slots.h"
+#include "optim/state/slots.h"
 
 namespace optimcore::detail {
 
@@ -41,7 +40,7 @@ struct Field {
   const char* name;
   Type type;
   std::size_t offset;
-  Range range = {};  ///< For a choice, `optional` lets Python spell the first one as None.
+  Range range = {};                       ///< An `optional` enum's first value is None in Python.
   std::vector<const char*> choices = {};  ///< The names of an enum's values.
 };
 
@@ -120,7 +119,8 @@ class Hyperparameters {
   std::pair<const Field*, std::uint32_t> packed_number(std::size_t k);
 
  private:
-  static constexpr std::size_t kCapacity = sizeof(WithOptax<MuonOptions>);
+  /// Room for the largest options of any rule.
+  static constexpr std::size_t kCapacity = 768;
 
   const Schema* schema_;
   bool negative_lr_allowed_ = false;

@@ -19,7 +19,7 @@ struct ParameterTensors {
   const Tensor* update;  ///< If not null, this receives the change and the weight stays.
   const Slots& slots;
   std::span<const Tensor> state;  ///< One for each slot.
-  const Shard* shard;
+  const Placement* placement;
   bool grad_is_pinned;  ///< It lies on the host, where the GPU can read it.
 };
 
@@ -29,14 +29,13 @@ struct StepInputs {
   std::span<const Hyperparameters> groups;  ///< Some may be another rule's.
   ClipDecision clip;
   std::uint64_t seed;
-  const Exchange& exchange;                      ///< Empty unless the front end knows of shards.
   const std::vector<double*>& group_statistics;  ///< For each group, one for each of the rule's.
   const Traced& traced;
 };
 
 /// For a rule that needs more of other ranks' shards than the totals of a reduce hook.
 inline void require_exchange_for_shards(const Executor& executor, const StepInputs& inputs) {
-  if (!executor.has_reduce_hook() || inputs.exchange) return;
+  if (!executor.communicator().has_shards() || executor.communicator().can_exchange()) return;
   inputs.check.fail({"context.reduce"},
                     "is for shards, but this rule needs whole matrices. If they are whole, pass "
                     "the norm of all ranks as grad_norm");
@@ -59,7 +58,7 @@ class Stages {
   /// `run` launches the passes.
   virtual void plan(Executor& executor, const StepInputs& inputs) = 0;
   /// `squares` has each gradient's sum of squares, or is null if no option needs the norm.
-  virtual void run(Executor& executor, const double* squares, Part part) = 0;
+  virtual void run(Executor& executor, const double* squares, const Task& task) = 0;
 };
 
 }  // namespace optimcore::detail

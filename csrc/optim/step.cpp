@@ -55,7 +55,7 @@ void bind_group_state(Engine& engine, Checker& check, std::size_t groups,
 
 void step_any(const Schema& schema, std::span<const Parameter> params,
               std::span<const Hyperparameters> groups, const StepOptions& options,
-              const Context& context, Part part = Part::whole) {
+              const Context& context, const Task& task = {}) {
   Checker check(schema.name, context);
   if (params.empty()) check.fail({"params"}, "must hold at least one tensor");
   std::shared_ptr<Engine> temporary;
@@ -68,20 +68,20 @@ void step_any(const Schema& schema, std::span<const Parameter> params,
     handles[g] = engine->add_group(groups[g], group_label(g, groups.size()));
   if (groups.empty()) engine->add_group(schema.defaults());  // Some rule must report the step.
   for (std::size_t i = 0; i < params.size(); ++i) {
-    if (!params[i].grad && !is_switch(part)) {
+    if (!params[i].grad && !task.mode) {
       check.floating({"params", i}, params[i].value);
       engine->select_idle(i);
     } else if (params[i].group < groups.size()) {
-      bind_parameter(*engine, check, i, params[i],
-                     is_switch(part) ? params[i].value : *params[i].grad, handles[params[i].group]);
+      bind_parameter(*engine, check, i, params[i], task.mode ? params[i].value : *params[i].grad,
+                     handles[params[i].group]);
     } else {
       check.fail({"params", i, "group"}, "must be below " + std::to_string(groups.size()) +
                                              ", got " + std::to_string(params[i].group));
     }
   }
-  if (!is_switch(part))
+  if (!task.mode)
     bind_group_state(*engine, check, std::max<std::size_t>(groups.size(), 1), options.group_state);
-  engine->step(check, options, context, part);
+  engine->step(check, options, context, task);
 }
 
 template <class Options>
@@ -125,7 +125,7 @@ void switch_mode(std::span<const Parameter> params,
                  const std::vector<AdamWScheduleFreeOptions>& groups, Mode to,
                  const Context& context) {
   step_any(schema_of(AdamWScheduleFreeOptions{}), params, for_any_rule(groups), {}, context,
-           to == Mode::train ? Part::to_train : Part::to_eval);
+           {.mode = static_cast<int>(to)});
 }
 
 #define OPTIMCORE_INSTANTIATE_STEP(Rule, kind)                                      \

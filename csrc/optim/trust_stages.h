@@ -23,18 +23,18 @@ class TrustRatioStages final : public RuleTables<Rule> {
     plan_passes<FullPrecision>(executor);
   }
 
-  void run(Executor& executor, const double* squares, Part part) override {
+  void run(Executor& executor, const double* squares, const Task& /*task*/) override {
     this->compute_coefficients(executor, squares);
-    if (any_compressed()) return run_passes<CompressedFor<Rule>>(executor, part);
-    run_passes<FullPrecision>(executor, part);
+    if (any_compressed()) return run_passes<CompressedFor<Rule>>(executor);
+    run_passes<FullPrecision>(executor);
   }
 
  private:
   bool any_compressed() const { return this->compressed_count_ > 0; }
 
-  /// Under a reduce hook no ratio is known until the hook has seen all the sums.
+  /// With shards no ratio is known until all the sums have been through one all-reduce.
   bool takes_whole_passes(const Executor& executor) const {
-    return executor.has_reduce_hook() || (executor.is_cuda() && any_compressed());
+    return executor.communicator().has_shards() || (executor.is_cuda() && any_compressed());
   }
 
   template <class Policy>
@@ -56,7 +56,7 @@ class TrustRatioStages final : public RuleTables<Rule> {
   }
 
   template <class Policy>
-  void run_passes(Executor& executor, Part part) {
+  void run_passes(Executor& executor) {
     const PrepareStep<Rule>& prepared = this->prepare_;
     TrustStep<Rule, Policy> step{
         this->template kernel<Advance<Rule, Policy>>(),
@@ -66,12 +66,7 @@ class TrustRatioStages final : public RuleTables<Rule> {
         sums_};
     step.finish.ratios = {ratios_};
     if (takes_whole_passes(executor)) {
-      if (part == Part::second) {
-        executor.combine_shards<Advance<Rule, Policy>>(first_, sums_);
-      } else {
-        executor.reduce(step.advance, first_, sums_);
-      }
-      if (part == Part::first) return;
+      executor.reduce(step.advance, first_, sums_);
       executor.decide(step.trust_ratio, nullptr, first_.entry_count);
     } else if (!executor.is_cuda()) {
       return cpu::step_cache_blocked(step, second_, executor.threads());

@@ -1,8 +1,9 @@
 """Everything between `backward()` and the next forward pass, at the speed of memory."""
 
-from . import _core, _optimizers
+import sys as _sys
+
+from . import _core
 from ._accumulator import GradAccumulator
-from ._adaptive import Adafactor, Prodigy
 from ._batches import (
     batch_mean,
     per_example_global_norm_clip,
@@ -19,14 +20,17 @@ from ._clipping import (
     clip_by_global_norm,
     clip_by_global_norm_,
 )
-from ._group import Group
 from ._group_norm import group_norm, group_norm_backward
-from ._muon import Muon
 from ._norms import global_norm, tensor_norms, unitwise_norm
-from ._optimizers import *  # noqa: F403
 from ._runtime import cuda_available, get_num_threads, set_num_threads
-from ._schedule_free import AdamWScheduleFree
-from ._trust_ratio import LAMB, LARS
+from .optim import base as _base
+from .optim import elementwise as _elementwise
+from .optim.adaptive import Adafactor, Prodigy
+from .optim.elementwise import *  # noqa: F403
+from .optim.groups import Group
+from .optim.muon import Muon
+from .optim.schedule_free import AdamWScheduleFree
+from .optim.trust_ratio import LAMB, LARS
 
 __version__: str = _core.version
 
@@ -61,9 +65,10 @@ __all__ = [
     "tensor_norms",
     "unitwise_norm",
 ]
-__all__ += _optimizers.__all__
+__all__ += _elementwise.__all__
 
 # Pickles and documentation then name these by their public path, which never changes.
 for _name in __all__:
     if callable(globals()[_name]):
         globals()[_name].__module__ = __name__
+_sys.modules[f"{__name__}._optimizer"] = _base  # Where older pickles look for StepInfo.

@@ -3,8 +3,8 @@
 import threading
 
 from . import _core
-from ._group import Group, as_tree
 from ._types import Number, Tree
+from .optim.groups import Group, as_tree
 
 
 class GradAccumulator:

@@ -11,6 +11,7 @@ state_block: int
 _Reduce = Callable[[Buffer, bool], None] | None
 _Abstract = float | list[float] | tuple[tuple[int, ...], str]
 _Values = dict[str, Any]
+_Function = Callable[..., Any]
 _Slots = list[tuple[Any, ...]]
 schemas: dict[str, Schema]
 
@@ -70,7 +71,7 @@ def measure_gradients(
     grads: list[t.Array], reduce: _Reduce, arrivals: tuple[Any, ...] | None, /
 ) -> t.Array: ...
 def check_disjoint(
-    operation: str, tensors: list[t.Array], owners: list[int], path_of: Callable[[int], str], /
+    operation: str, owners: Sequence[Sequence[Any]], path_of: Callable[[int], str], /
 ) -> None: ...
 def pinned_zeros(
     shape: Sequence[int], strides: Sequence[int], dtype: str, gpu: int, /
@@ -121,12 +122,6 @@ class Accumulator:
     def result(self, as_mean: bool, /) -> t.Tree: ...
     def reset(self) -> None: ...
 
-class Part:
-    whole: Part
-    early: Part
-    to_train: Part
-    to_eval: Part
-
 class Schema:
     needs_whole_tensors: bool
     needs_all_tensors: bool
@@ -153,7 +148,7 @@ class PlainOptimizer:
         shared: _Values,
         grad_scale: object,
         grad_norm: object,
-        part: Part,
+        mode: int | None,
         /,
     ) -> tuple[t.Array | None, t.Array]: ...
     def step_count(self) -> t.Array: ...
@@ -166,7 +161,9 @@ class PlainOptimizer:
     def statistics(self) -> dict[str, int]: ...
 
 class TorchOptimizer:
-    def __init__(self, rule: str, rule_of: Callable[[_Values], str] | None, /) -> None: ...
+    def __init__(
+        self, rule: str, rule_of: _Function | None, path_of: _Function, as_real: _Function, /
+    ) -> None: ...
     def check(self, groups: list[_Values], /) -> None: ...
     def check_weights(self, groups: list[_Values], group: int, first_position: int, /) -> None: ...
     def slots(
@@ -176,14 +173,15 @@ class TorchOptimizer:
         self,
         groups: list[_Values],
         state: dict[Any, _Values],
-        members: Sequence[tuple[int, int, t.Array]] | None,
-        fitted: bool,
+        items: Sequence[tuple[int, int, t.Array, t.Array | None]] | None,
+        prepared: t.Array | None,
+        communicator: object,
         grad_scale: object,
         grad_norm: object,
         skip_if: object,
-        shard_group: object,
-        part: Part,
         squares: t.Array | None,
+        is_early: bool,
+        mode: int | None,
         /,
     ) -> tuple[t.Array | None, t.Array] | None: ...
     def mark_unfitted(self) -> None: ...

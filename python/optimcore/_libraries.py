@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _dtensor
+from . import _placement
 from ._types import Array
 from ._versions import require_recent
 
@@ -57,7 +57,7 @@ class Numpy:
 
 class Torch:
     name = "torch"
-    describe_shard = staticmethod(_dtensor.describe_shard)
+    placement = staticmethod(_placement.for_core)
 
     def __init__(self) -> None:
         require_recent("optimcore", "torch")
@@ -174,7 +174,7 @@ def _classify_torch(cls: Any, torch: Any) -> Kind:
     if cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
         return Kind(library, exchange=getattr(cls, "__dlpack_c_exchange_api__", None))
     if issubclass(cls, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
-        return Kind(library, unwrap=_dtensor.local_part)
+        return Kind(library, unwrap=_placement.local_part)
     usual = f"must be a tensor with memory of its own, got {cls.__name__}"
     return Kind(library, refusal=getattr(cls, "optimcore_refusal", usual))
 

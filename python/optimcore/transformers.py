@@ -12,16 +12,16 @@ import torch
 import transformers
 from accelerate.optimizer import AcceleratedOptimizer
 
-from . import _core
 from . import torch as _optimizers
 from ._types import Array
 from ._versions import require_recent
-from .torch._adafactor import TransformersAdafactor as Adafactor
-from .torch._muon_groups import divided
-from .torch._optimizer import Optimizer
 from .torch.backward import running_clip
 from .torch.backward.handle import InBackward
 from .torch.backward.running_clip import Clip
+from .torch.distributed.dtensor import is_dtensor
+from .torch.optim.adafactor import TransformersAdafactor as Adafactor
+from .torch.optim.base import Optimizer, rule_of
+from .torch.optim.muon_groups import divided
 
 require_recent(__name__, "transformers")
 
@@ -166,10 +166,10 @@ def _from_trainer(trainer: Any, given: Any) -> dict[str, Any]:
 
 
 def _check_rule(trainer: Any, cls: Any, options: dict[str, Any]) -> None:
-    schema = _core.schemas[cls._rule]
+    schema = rule_of(cls).schema
     if trainer.is_deepspeed_enabled and (schema.needs_whole_tensors or schema.has_group_state):
         raise ValueError(
-            f"attach: {cls._rule} needs the weights themselves, which DeepSpeed flattens"
+            f"attach: {rule_of(cls).name} needs the weights themselves, which DeepSpeed flattens"
         )
     if options.get("relative_step"):
         raise ValueError(
@@ -185,13 +185,14 @@ def _check_rule(trainer: Any, cls: Any, options: dict[str, Any]) -> None:
 
 
 def _check_can_free_gradients(trainer: Any, in_backward: bool) -> None:
+    is_sharded = all(is_dtensor(p) for p in trainer.model.parameters() if p.requires_grad)
     if not hasattr(transformers.Trainer, "_clip_grad_norm"):
         problem = "the Trainer must read them to clip before transformers 5.3. Upgrade it"
     elif not _can_take_over_clipping(trainer):
         problem = "this trainer reads the gradients itself, as under DeepSpeed and FSDP1"
     elif trainer.accelerator.scaler is not None:
         problem = "fp16's GradScaler must see them. Use bf16"
-    elif trainer.args.world_size > 1 and not trainer.is_fsdp_enabled:
+    elif trainer.args.world_size > 1 and not (trainer.is_fsdp_enabled or is_sharded):
         problem = "DDP averages them only afterwards. Use FSDP2"
     elif in_backward and trainer.args.auto_find_batch_size:
         problem = "auto_find_batch_size would retry a step that is half taken. Turn that off"
@@ -204,7 +205,7 @@ def _hyperparameters(cls: Any, args: Any) -> dict[str, Any]:
     """Adam's epsilon goes only where its betas do, as with the trainer's own optimizers."""
     if issubclass(cls, Adafactor):
         return {"lr": args.learning_rate, "scale_parameter": False, "relative_step": False}
-    defaults = _core.schemas[cls._rule].defaults()
+    defaults = rule_of(cls).schema.defaults()
     names = set(defaults)
     arguments = inspect.signature(cls).parameters
     if not any(argument.kind == argument.VAR_KEYWORD for argument in arguments.values()):
@@ -338,7 +339,8 @@ class _FreeInBackward(transformers.TrainerCallback):
             with contextlib.nullcontext() if is_last else optimizer.accumulating():
                 return self._training_step(*arguments, **options)
         except BaseException as error:
-            optimizer._gradient_hooks().explain(error)
+            if self._handle is not None:
+                self._handle.explain(error)
             raise
 
 

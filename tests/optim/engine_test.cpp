@@ -3,8 +3,8 @@
 
 #include "core/layout.h"
 #include "device.h"
-#include "optim/encodings/recode.h"
 #include "optim/rules/list.h"
+#include "optim/state/recode.h"
 
 using namespace test;
 namespace detail = oc::detail;

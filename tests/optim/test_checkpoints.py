@@ -143,7 +143,10 @@ def test_format_1_still_loads(name, rule, options):
         for key, value in expected.items():
             if value.dtype != np.int16:  # A remainder magnifies the last bit of rounding.
                 is_rounded = "state_dtype" in options and value.ndim > 0  # By other noise than now.
-                np.testing.assert_allclose(saved[key], value, rtol=0.03 if is_rounded else 1e-5)
+                one_code = is_rounded and value.dtype == np.int8
+                np.testing.assert_allclose(
+                    saved[key], value, 0.03 if is_rounded else 1e-5, one_code
+                )
 
 
 def test_a_format_1_pickle_still_loads():

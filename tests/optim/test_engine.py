@@ -8,6 +8,8 @@ import optimcore as oc
 import optimcore.torch as ot
 from compressed_state import check_steps
 from libraries import BF16, F16, F32, TORCH_CUDA, assert_same_bits, needs_gpu, random_arrays
+from optimcore.torch.optim.groups import Item
+from optimcore.torch.optim.stepper import Call
 from reference import STATEFUL, config_id, with_average
 from torch_models import backward, network, same, train
 
@@ -54,14 +56,14 @@ def test_new_gradients_and_rates_reuse_the_plan(backend, rule, options):
     for grads in steps:
         opt.lr *= 0.9
         opt.step(grads)
-    assert opt._engine.statistics() == {
+    assert opt._table.engine.statistics() == {
         "plans": 1,
         "full_precision": 2,
         "compressed": 0,
         "fast_path": 0,
     }
     opt.step([steps[0][0], None])
-    assert opt._engine.statistics()["plans"] == 2
+    assert opt._table.engine.statistics()["plans"] == 2
 
 
 @pytest.mark.parametrize("state_dtype", [None, "int8"])
@@ -69,9 +71,9 @@ def test_the_torch_adapter_reuses_the_plan_and_fits_state_once(device, monkeypat
     model = network(device, torch.bfloat16)
     opt = ot.AdamW(model.parameters(), max_grad_norm=1.0, state_dtype=state_dtype)
     train(model, opt, [0])
-    monkeypatch.delattr(ot._general_step, "fit_and_step")
+    monkeypatch.delattr(ot.optim.stepper.Stepper, "_prepare_and_run")
     train(model, opt, range(1, 5))
-    statistics = opt._engine.statistics()
+    statistics = opt._stepper.engine.statistics()
     assert statistics["plans"] == 1
     # The last bias has three elements, which is too few for a fast kernel.
     assert statistics["fast_path"] == (3 if state_dtype and device == "cuda" else 0)
@@ -94,8 +96,10 @@ def test_parameters_stepped_one_at_a_time_get_the_same_bits(device, rule, option
     for step in range(3):
         train(models[0], whole, [step])
         backward(models[1], step), backward(models[2], step)
-        for member in reversed(singly._members()):
-            singly._step([member])
+        for member in reversed(singly._stepper.members()):
+            singly._stepper.run(
+                None, singly.param_groups, [Item(*member, member.param.grad)], Call()
+            )
         for param in models[2].parameters():
             plain.step([p.grad if p is param else None for p in models[2].parameters()])
     same(models[0], models[1])

@@ -4,7 +4,7 @@ import numpy as np
 
 import optimcore as oc
 from libraries import BF16, F16, F32, F64, assert_close, host, wide
-from optimcore._slots import as_slots
+from optimcore.state.slots import as_slots
 from reference import RULES, STATEFUL, master_of
 
 

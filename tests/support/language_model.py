@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import optimcore as oc
 import optimcore.torch as ot
-from optimcore.torch._adafactor import TransformersAdafactor
+from optimcore.torch.optim.adafactor import TransformersAdafactor
 
 EXACT = {"rtol": 0, "atol": 0, "check_device": False, "equal_nan": True}
 _OPTIONS = {

@@ -16,7 +16,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.testing import assert_close
 
 import optimcore.torch as ot
-from optimcore.torch._adafactor import TransformersAdafactor
+from optimcore.torch.optim.adafactor import TransformersAdafactor
 from shards import end_rank, spread, whole
 
 DEVICE, FOLDER, RANK, RANKS = sys.argv[2], Path(sys.argv[3]), int(sys.argv[4]), int(sys.argv[5])

@@ -6,17 +6,15 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.checkpoint import state_dict as states
-from torch.distributed.device_mesh import init_device_mesh
 from torch.testing import assert_close
 
 import optimcore.torch as ot
 from language_model import EXACT
-from shards import end_rank, whole
+from shards import end_rank, start_rank, whole
 
 DEVICE, FOLDER, RANK, RANKS = sys.argv[2], Path(sys.argv[3]), int(sys.argv[4]), int(sys.argv[5])
 INT8 = {"dtype": torch.bfloat16, "weight_update": "stochastic", "state_dtype": "int8"}
@@ -119,10 +117,6 @@ if __name__ == "__main__":
         clip: train(*start(ot.SGD, sharded=False, max_grad_norm=0.01), range(4), True, clip)
         for clip in ("per_tensor", "running")
     }
-    store = f"file://{FOLDER}/{sys.argv[1]}.store"
-    dist.init_process_group(
-        "nccl" if DEVICE == "cuda" else "gloo", store, rank=RANK, world_size=RANKS
-    )
-    MESH = init_device_mesh(DEVICE, (RANKS,))
+    MESH = start_rank(DEVICE, FOLDER / f"{sys.argv[1]}.store", RANK, RANKS)
     globals()[sys.argv[1]]()
     end_rank()

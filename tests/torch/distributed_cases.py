@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -15,7 +14,7 @@ from torch.testing import assert_close
 
 import optimcore as oc
 import optimcore.torch as ot
-from shards import end_rank
+from shards import end_rank, start_rank
 
 DEVICE, FOLDER, RANK, RANKS = sys.argv[2], Path(sys.argv[3]), int(sys.argv[4]), int(sys.argv[5])
 OPTIONS = {"lr": 0.05, "max_grad_norm": 0.5, "skip_nonfinite": True, "ema_decay": 0.5}
@@ -114,7 +113,7 @@ def check_rounding_noise():
             opts[0].step(), opts[1].step(), direct.step(params[0].grad)
         assert len(plain.unique()) > 1
         assert_close(whole(params), [plain] * 2, rtol=0, atol=0)
-        assert opts[1]._engine.statistics()["plans"] == 1
+        assert opts[1]._stepper.engine.statistics()["plans"] == 1
 
 
 def check_conversion():
@@ -174,15 +173,6 @@ def resume_on_other_ranks():
 
 
 if __name__ == "__main__":
-    store = f"file://{FOLDER}/{sys.argv[1]}.store"
-    dist.init_process_group(
-        "nccl" if DEVICE == "cuda" else "gloo", store, rank=RANK, world_size=RANKS
-    )
-    MESH = dist.device_mesh.init_device_mesh(DEVICE, (RANKS,))
-    if DEVICE == "cuda":
-        # One rank shards nothing. Treating its shard as one sends the sums through NCCL.
-        ot._shards.sharded_axes = lambda t: (
-            (0,) if isinstance(t, DTensor) and t.placements[0].is_shard() else ()
-        )
+    MESH = start_rank(DEVICE, FOLDER / f"{sys.argv[1]}.store", RANK, RANKS)
     globals()[sys.argv[1]]()
     end_rank()

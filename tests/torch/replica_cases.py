@@ -89,9 +89,8 @@ def check_that_a_running_clip_is_broadcast():
     weights, saved = torch.load(file)
     assert bool(saved) == (RANK == 0)
     broadcast = states.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
-    states.set_state_dict(
-        *resumed, model_state_dict=weights, optim_state_dict=saved, options=broadcast
-    )
+    states.set_model_state_dict(resumed[0], weights, options=broadcast)
+    states.set_optimizer_state_dict(*resumed, saved, options=broadcast)
     with resumed[1].step_in_backward("running"):
         train(*resumed, [2])
     found, wanted = (list(map(whole, model.parameters())) for model, _ in (resumed, expected))

@@ -13,14 +13,9 @@ def launch(case, device, folder, ranks, cases="distributed"):
     launch_ranks(ranks, lambda rank: [script, case, device, folder, rank, ranks])
 
 
-def test_two_gloo_ranks_and_then_one(tmp_path):
-    launch("first_launch", "cpu", tmp_path, 2)
-    launch("resume_on_other_ranks", "cpu", tmp_path, 1)
-
-
-@needs_gpu
-def test_nccl_on_one_gpu(tmp_path):
-    launch("first_launch", "cuda", tmp_path, 1)
+def test_two_ranks_and_then_one(tmp_path, device):
+    launch("first_launch", device, tmp_path, 2)
+    launch("resume_on_other_ranks", device, tmp_path, 1)
 
 
 @rules
@@ -40,13 +35,8 @@ def test_three_ranks_that_share_a_gpu(tmp_path, cases):
     launch("placements", "cuda", tmp_path, 3, cases)
 
 
-def test_stepping_in_backward_on_two_gloo_ranks(tmp_path):
-    launch("all_cases", "cpu", tmp_path, 2, "backward")
-
-
-@needs_gpu
-def test_stepping_in_backward_and_offloading_under_nccl(tmp_path):
-    launch("all_cases", "cuda", tmp_path, 1, "backward")
+def test_stepping_in_backward_and_offloading_on_two_ranks(tmp_path, device):
+    launch("all_cases", device, tmp_path, 2, "backward")
 
 
 def test_replicas_and_gathered_weights_on_two_ranks(tmp_path, device):
@@ -55,3 +45,17 @@ def test_replicas_and_gathered_weights_on_two_ranks(tmp_path, device):
 
 def test_distributed_checkpoints_of_earlier_releases(tmp_path):
     launch("check", "cpu", tmp_path, 2, "released")
+
+
+@pytest.mark.parametrize(
+    ("case", "ranks"), [("in_torch", 2), ("on_two_axes", 4), ("in_deepspeed", 2)]
+)
+def test_every_rule_on_every_kind_of_rank(tmp_path, device, case, ranks):
+    launch(case, device, tmp_path, ranks, "table")
+
+
+@pytest.mark.parametrize(
+    ("case", "ranks"), [("two_ranks", 2), ("four_ranks", 4), ("in_the_trainer", 2)]
+)
+def test_wrappers(tmp_path, device, case, ranks):
+    launch(case, device, tmp_path, ranks, "wrapper")

@@ -109,7 +109,7 @@ def test_replacing_a_models_layers_under_autocast(device):
 @pytest.mark.parametrize("fuse", [False, True])
 def test_only_replaced_layers_leave_host_bound_training_to_torch(device, monkeypatch, fuse):
     if device == "cpu":
-        monkeypatch.setattr(ot._group_norm, "_is_host_bound", lambda *_: True)
+        monkeypatch.setattr(ot.nn.layers, "_is_host_bound", lambda *_: True)
     x = draw(device, torch.float32)[0].requires_grad_()
     stock = nn.Sequential(nn.GroupNorm(3, 6), nn.SiLU()).to(device)
     expected = stock(x)

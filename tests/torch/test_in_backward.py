@@ -245,7 +245,7 @@ def test_a_bucket_that_fails_is_stepped_once_the_cause_is_gone(monkeypatch):
     expected, (model, opt) = make(max_grad_norm=0.1), make(max_grad_norm=0.1)
     with expected[1].step_in_backward("running"):
         train(*expected, [0])
-    allocate = ot._state.StateSpec._allocate
+    allocate = ot.optim.state.StateSpec._allocate
 
     def no_room_for_the_embedding(spec, shape, *rest):
         if shape == (50, 24):
@@ -254,7 +254,7 @@ def test_a_bucket_that_fails_is_stepped_once_the_cause_is_gone(monkeypatch):
 
     with opt.step_in_backward("running"):
         with monkeypatch.context() as patch:
-            patch.setattr(ot._state.StateSpec, "_allocate", no_room_for_the_embedding)
+            patch.setattr(ot.optim.state.StateSpec, "_allocate", no_room_for_the_embedding)
             with pytest.raises(MemoryError, match="already been stepped"):
                 model(0).backward()
         opt.step()

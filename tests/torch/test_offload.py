@@ -222,12 +222,12 @@ def test_running_out_of_pinned_memory_changes_nothing(monkeypatch):
             else zeros(shape, strides, dtype, gpu)
         )
 
-    zeros = ot._pinned.zeros
+    zeros = ot.pinned.zeros
     expected, (model, opt) = make(device="cuda"), make(device="cuda", offload="state")
     train(*expected, [0])
     model(0).backward()
     with monkeypatch.context() as patch:
-        patch.setattr(ot._pinned, "zeros", too_much)
+        patch.setattr(ot.pinned, "zeros", too_much)
         with pytest.raises(MemoryError, match="out of pinned host memory"):
             opt.step()
     assert not opt.state

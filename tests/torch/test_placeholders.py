@@ -50,7 +50,7 @@ USES = {
     "our clip": lambda p: ot.clip_grad_norm_(p, 1),
     "our norm": lambda p: oc.global_norm([p.grad]),
     "a norm to log": lambda p: p.grad.data.norm(),
-    "scaling": lambda p: p.grad.div_(2),
+    "scaling": lambda p: p.grad.div_(p.detach()),
     "adding noise": lambda p: p.grad.add_(torch.ones_like(p)),
     "a copy": lambda p: p.grad.detach().cpu().clone(),
     "torch's optimizer": lambda p: torch.optim.SGD([p], lr=1).step(),
@@ -105,11 +105,12 @@ def test_a_batch_is_dropped_and_zeros_step_as_without_offloading(device, through
     assert_same_run(*runs)
 
 
-def test_gradients_on_the_host_outlive_a_step_as_others_do(device):
+def test_gradients_on_the_host_outlive_a_step_and_are_scaled_as_others_do(device):
     runs = [make(device=device, offload=offload) for offload in ("all", None)]
     for model, opt in runs:
         for step in range(3):
             model(step).backward()
+            model.embedding.weight.grad.div_(3)
             opt.step()
     assert_same_run(*runs)
 

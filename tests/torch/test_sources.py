@@ -108,7 +108,7 @@ def test_hundreds_of_steps_follow_the_source(device, name, options, second):
         train(*runs[-1], range(300))
     (params, opt), (expected, source) = runs
     assert_alike(name, params, expected)
-    translated = opt._translated(source.state_dict())["state"]
+    translated = opt._rule.translated(source.state_dict(), opt.param_groups)["state"]
     for i, param in enumerate(params):
         for key, value in opt.state[param].items():
             if key != "step" or name != "schedule-free":

@@ -63,7 +63,7 @@ def test_it_is_adamw_with_int8_state_for_the_large_tensors(device, dtype):
     assert_close(
         (ours, opt.state_dict()["state"]), (expected, peer.state_dict()["state"]), rtol=0, atol=0
     )
-    assert opt._engine.statistics()["plans"] == 1
+    assert opt._stepper.engine.statistics()["plans"] == 1
 
 
 @pytest.mark.parametrize("source", [bitsandbytes.optim.AdamW8bit, torch.optim.AdamW, ot.AdamW])

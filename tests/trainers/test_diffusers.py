@@ -45,7 +45,7 @@ MODELS = {
 
 @pytest.mark.parametrize("name", MODELS)
 def test_training_with_a_resume_and_the_way_back(device, name, monkeypatch):
-    monkeypatch.setattr(ot._group_norm, "_LEAST_TO_TRAIN", 0)
+    monkeypatch.setattr(ot.nn.layers, "_LEAST_TO_TRAIN", 0)
     torch.manual_seed(0)
     make, fuses = MODELS[name]
     stock, extras = make()

@@ -1,6 +1,8 @@
 // What optimcore.torch needs to take gradients during backward, and to keep tensors on the host.
 #include <pybind11/stl.h>
 
+#include <deque>
+
 #include "bindings/python/bind.h"
 #include "bindings/python/operands.h"
 #include "core/aliasing.h"
@@ -38,16 +40,25 @@ py::object measure_gradients(const py::list& grads, const py::object& reduce,
   return call.deliver(out);
 }
 
-/// Refuses memory that two of the tensors share, on any devices. `owners` has the position of each
-/// one's parameter, and `path_of` names a position.
-void check_disjoint(const std::string& operation, const py::list& tensors,
-                    const std::vector<std::size_t>& owners, const py::function& path_of) {
+/// Refuses memory that two of the tensors share, on any devices. `owners` has a list of values for
+/// each parameter, and `path_of` names a position in it.
+void check_disjoint(const std::string& operation, const py::list& owners,
+                    const py::function& path_of) {
   Call call(operation.c_str(), [&](std::size_t i) { return path_of(i).cast<std::string>(); });
-  std::vector<Tensor> views(tensors.size());
-  detail::AliasCheck aliasing(call.check(), views.size());
-  for (std::size_t i = 0; i < views.size(); ++i) {
-    call.read(tensors[i], Use::measure, {"params", owners.at(i)}, views[i]);
-    aliasing.write({"params", owners[i]}, views[i]);
+  std::deque<Tensor> views;
+  detail::AliasCheck aliasing(call.check(), 4 * owners.size());
+  for (std::size_t i = 0; i < owners.size(); ++i) {
+    for (const py::handle value : owners[i]) {
+      const ArrayKind& kind = kind_of(value);
+      if (!kind.is_torch) continue;
+      try {
+        call.read(kind.is_dtensor() ? call.hold(kind.local_tensor.of(value)) : value, Use::measure,
+                  {"params", i}, views.emplace_back());
+      } catch (const TypeError&) {
+        continue;  // No step can write to it.
+      }
+      aliasing.write({"params", i}, views.back());
+    }
   }
   aliasing.check_disjoint();
 }

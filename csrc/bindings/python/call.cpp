@@ -113,11 +113,14 @@ void Call::reduce_with(py::handle function) {
   shard_.reset();
   context_.reduce = [this, function](const Totals& totals) {
     const WithGil gil;
-    const Dims shape{static_cast<std::int64_t>(totals.tensors),
-                     static_cast<std::int64_t>(totals.per_tensor)};
-    call_with(function, Buffer{nullptr, view(totals.values, DType::float64, shape, device_)},
-              totals.combine == Totals::Combine::max);
+    call_with(function, buffer_of(totals), totals.combine == Totals::Combine::max);
   };
+}
+
+Buffer Call::buffer_of(const Totals& totals) const {
+  const Dims shape{static_cast<std::int64_t>(totals.tensors),
+                   static_cast<std::int64_t>(totals.per_tensor)};
+  return {nullptr, view(totals.values, DType::float64, shape, device_)};
 }
 
 Result Call::empty(DType dtype, const Dims& shape) {

@@ -70,6 +70,7 @@ class Call {
   /// Unless `function` is None, it becomes the reduce hook. It is given the totals, by tensor, as
   /// a DLPack producer that is valid until it returns, and whether they combine by maximum.
   void reduce_with(py::handle function);
+  Buffer buffer_of(const Totals& totals) const;
 
   /// Uninitialised, with the shape, dtype and strides of `layout`.
   Result empty(Tensor layout);

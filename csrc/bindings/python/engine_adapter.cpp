@@ -18,14 +18,15 @@ void EngineAdapter::read_and_bind(Call& call, CachedTensor& cached, py::handle a
   use == Use::read ? engine.bind_gradient(cached, tensor) : engine.bind(cached, tensor);
 }
 
-void EngineAdapter::set_shard(ParameterRecord& record, py::handle param) {
+void EngineAdapter::set_placement(ParameterRecord& record, py::handle param) {
   const ArrayKind& kind = kind_of(param);
-  if (!kind.is_dtensor()) return engine.set_shard(record, std::nullopt);
+  if (!kind.is_dtensor()) return engine.set_placement(record, std::nullopt);
   using Numbers = std::vector<std::int64_t>;
   const auto [shape, offset, id, rank, size, cut_axes] =
-      call_with(kind.library.attr("describe_shard"), param)
+      call_with(kind.library.attr("placement"), param)
           .cast<std::tuple<Numbers, Numbers, std::int64_t, int, int, std::uint64_t>>();
-  engine.set_shard(record, detail::Shard{Dims(shape), Dims(offset), {id, rank, size, cut_axes}});
+  engine.set_placement(record,
+                       detail::Placement{Dims(shape), Dims(offset), {id, rank, size, cut_axes}});
 }
 
 /// Making an array is a good part of a small step, so a flag that is always false is reused. Users
@@ -47,9 +48,9 @@ Result EngineAdapter::skip_flag(Call& call, bool can_skip) {
   return flag;
 }
 
-py::tuple EngineAdapter::step(Call& call, StepOptions options, DType norm_dtype, Part part) {
-  if (part == Part::early) {
-    call.run([&](const Context& context) { engine.step(call.check(), options, context, part); });
+py::tuple EngineAdapter::step(Call& call, StepOptions options, DType norm_dtype, const Task& task) {
+  if (task.is_early) {
+    call.run([&](const Context& context) { engine.step(call.check(), options, context, task); });
     return py::make_tuple(py::none(), py::none());
   }
   std::optional<Result> norm;
@@ -58,7 +59,7 @@ py::tuple EngineAdapter::step(Call& call, StepOptions options, DType norm_dtype,
   const Result skipped = skip_flag(call, options.skip_nonfinite || options.skip_if);
   options.skipped_out = static_cast<bool*>(skipped.tensor.data);
   call.run([&](const Context& context) {
-    engine.step(call.check(), options, context, part);
+    engine.step(call.check(), options, context, task);
     if (engine.offloads()) finish_transfers(call.device(), context);
   });
   return py::make_tuple(norm ? call.deliver(*norm) : py::none(), call.deliver(skipped));

@@ -8,7 +8,7 @@ namespace optimcore::bindings {
 
 using detail::CachedTensor;
 using detail::ParameterRecord;
-using detail::Part;
+using detail::Task;
 
 /// Users can read offloaded state at any time, as a tensor on the CPU. So a call that writes it
 /// waits for the GPU.
@@ -21,13 +21,16 @@ class EngineAdapter {
                                    const Name& name) {
     if (!rebind_torch(call, cached, array, use)) read_and_bind(call, cached, array, use, name);
   }
+  /// The quick way, for a torch tensor whose layout is the cached one. False if it needs reading.
+  bool rebind_torch(Call& call, CachedTensor& cached, py::handle array, Use use);
+  void read_and_bind(Call& call, CachedTensor& cached, py::handle array, Use use, Name name);
   /// Tells the engine which part of a DTensor `param` is, or that it is no DTensor.
-  void set_shard(ParameterRecord& record, py::handle param);
+  void set_placement(ParameterRecord& record, py::handle param);
 
   /// Takes the step that the engine has been given. Answers with the norm, if any option needs it,
   /// and whether the step was skipped. `norm_dtype` is the widest that a weight is computed in.
-  /// An early part answers with None for both, and does not wait for offloaded state.
-  py::tuple step(Call& call, StepOptions options, DType norm_dtype, Part part);
+  /// An early task answers with None for both, and does not wait for offloaded state.
+  py::tuple step(Call& call, StepOptions options, DType norm_dtype, const Task& task);
 
   /// `StepStatistics`, by name.
   py::dict statistics() const;
@@ -36,14 +39,11 @@ class EngineAdapter {
   Workspace workspace;
 
  private:
-  bool rebind_torch(Call& call, CachedTensor& cached, py::handle array, Use use);
-  void read_and_bind(Call& call, CachedTensor& cached, py::handle array, Use use, Name name);
   Result skip_flag(Call& call, bool can_skip);
 
   py::object never_skipped_;  ///< The answer of every step that cannot skip.
 };
 
-/// The quick way for a torch tensor whose layout is the cached one. False if it needs reading.
 [[gnu::always_inline]] inline bool EngineAdapter::rebind_torch(Call& call, CachedTensor& cached,
                                                                py::handle array, Use use) {
   const ArrayKind& kind = kind_of(array);

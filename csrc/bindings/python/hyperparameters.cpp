@@ -115,7 +115,8 @@ py::list describe(const detail::Slots& slots) {
     const detail::SlotSpec& spec = slot.spec;
     const DType asked = detail::dispatch_encoding(slot.asked, []<class E>(E) { return E::kDType; });
     described.append(
-        py::make_tuple(spec.name, torch_key(slot), kRoles.at(static_cast<std::size_t>(slot.role)),
+        py::make_tuple(spec.name, torch_key(slot),
+                       spec.is_count ? "count" : kRoles.at(static_cast<std::size_t>(slot.role)),
                        detail::to_text(slot.layout.dtype), to_tuple(slot.layout.shape),
                        strides_in_elements(slot.layout), spec.initial, spec.used_if.has_value(),
                        detail::to_text(slot.asked == slot.encoding ? slot.layout.dtype : asked),

@@ -11,7 +11,9 @@
 namespace optimcore::bindings {
 namespace {
 
-constexpr const char* kCombineRanks = "pass its local tensor, and combine the ranks' norms";
+constexpr const char* kCombineRanks =
+    "optimcore.torch.clip_grad_norm_(parameters, math.inf) gives the norm of all shards, and clips "
+    "nothing";
 
 template <bool kEach>
 py::object norms(const py::object& root, const py::object& ord, const py::object& reduce) {

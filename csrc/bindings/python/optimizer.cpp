@@ -7,7 +7,7 @@
 #include "bindings/python/values.h"
 #include "core/backend.h"
 #include "core/pinned.h"
-#include "optim/state.h"
+#include "optim/state/allocator.h"
 
 namespace optimcore::bindings {
 namespace {
@@ -85,14 +85,15 @@ class PlainOptimizer {
     read_shared(call.check(), values);
   }
 
-  /// Each of `groups` is a list of dicts that override `defaults`, later ones first in rank.
+  /// Each of `groups` is a list of dicts that override `defaults`, each later one taking
+  /// precedence.
   py::tuple step(const py::object& grads, const py::dict& defaults, const py::list& groups,
                  const py::dict& shared, const py::object& grad_scale, const py::object& grad_norm,
-                 Part part) {
+                 std::optional<int> mode) {
     Call call(schema_.name, paths_in(tree_.get()), &adapter_.workspace);
     const Tree::Present present = tree_->match_present(grads, grads_label_);
     call.expect(present.size());
-    StepOptions options = is_switch(part) ? StepOptions{} : read_shared(call.check(), shared);
+    StepOptions options = mode ? StepOptions{} : read_shared(call.check(), shared);
     const bool measures = (options.max_grad_norm || options.skip_nonfinite) && grad_norm.is_none();
     present.empty() ? anchor(call) : call.adopt(tree_->leaves()[0], device());
 
@@ -131,8 +132,8 @@ class PlainOptimizer {
     if (schema_.needs_whole_tensors || schema_.needs_all_tensors)
       call.require_whole("use optimcore.torch");
     if (measures) call.require_whole("pass the whole norm as grad_norm");
-    if (!is_switch(part)) options.step_count = static_cast<std::int64_t*>(state_.step_count().data);
-    return adapter_.step(call, options, norm_dtype, part);
+    if (!mode) options.step_count = static_cast<std::int64_t*>(state_.step_count().data);
+    return adapter_.step(call, options, norm_dtype, {.mode = mode});
   }
 
   py::object averages() const {
@@ -265,7 +266,7 @@ class PlainOptimizer {
           adapter_.engine.bind(record.state[k], state_.tensor(i, j));
         ++k;
       }
-      adapter_.set_shard(record, leaf);
+      adapter_.set_placement(record, leaf);
     }
     if (params_[i].average && record.slots->back().role == Role::average)
       adapter_.engine.bind(record.state.back(), state_tensor(call, i, state_.slots(i).size() - 1));

@@ -4,8 +4,8 @@
 #include "bindings/python/bind.h"
 #include "bindings/python/hyperparameters.h"
 #include "core/layout.h"
-#include "optim/encodings/recode.h"
 #include "optim/engine.h"
+#include "optim/state/recode.h"
 
 namespace optimcore::bindings {
 namespace {
@@ -92,7 +92,7 @@ py::dict declared_slots(const Schema& schema, const py::dict& values) {
   return found;
 }
 
-/// int16 values stand for the bits of bfloat16, which numpy lacks.
+/// int16 values stand for the bits of bfloat16, which numpy lacks. A shard's scales may be padded.
 void recode(const py::object& source, const py::object& source_scales, const py::object& target,
             const py::object& target_scales, bool square) {
   Call call("recode");
@@ -100,7 +100,12 @@ void recode(const py::object& source, const py::object& source_scales, const py:
     detail::EncodedTensor side;
     call.read(values, use, {name}, side.values);
     if (side.values.dtype == DType::int16) side.values.dtype = DType::bfloat16;
-    if (!scales.is_none()) call.read(scales, use, {name}, side.scales.emplace());
+    if (scales.is_none()) return side;
+    Tensor& all = side.scales.emplace();
+    call.read(scales, use, {name}, all);
+    const std::int64_t needed = detail::ceil_div(side.values.size(), std::int64_t{kStateBlock});
+    if (detail::is_row_major(all))
+      all = view(all.data, all.dtype, {std::min(needed, all.size())}, all.device);
     return side;
   };
   const detail::EncodedTensor to = read(target, target_scales, Use::write, "target");
@@ -122,11 +127,6 @@ void bind_schema(py::module_& module) {
       .def("packed_places", &packed_places)
       .def("slots", &slots)
       .def("declared_slots", &declared_slots);
-  py::enum_<detail::Part>(module, "Part")
-      .value("whole", detail::Part::whole)
-      .value("early", detail::Part::early)
-      .value("to_train", detail::Part::to_train)
-      .value("to_eval", detail::Part::to_eval);
   py::dict schemas;
   for (const Schema* schema : detail::all_schemas())
     schemas[schema->name] = py::cast(schema, py::return_value_policy::reference);

@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/python/bind.h"
+#include "bindings/python/communicator.h"
 #include "bindings/python/engine_adapter.h"
 #include "bindings/python/state_finder.h"
 #include "bindings/python/values.h"
@@ -10,15 +11,6 @@
 
 namespace optimcore::bindings {
 namespace {
-
-py::object helper(const char* module, const char* name) {
-  return py::module_::import((std::string("optimcore.torch.") + module).c_str()).attr(name);
-}
-
-/// How messages name the parameter at `position`: by its name if it has one.
-std::string path_of(const py::list& groups, std::size_t position) {
-  return call_with(helper("_groups", "path_of"), groups, position).cast<std::string>();
-}
 
 /// The tensors of a group that are smaller than this keep float32 moments.
 std::int64_t least_compressed(const Checker& check, const py::dict& values) {
@@ -39,12 +31,14 @@ bool is_in_reach(const Call& call, const std::optional<Scalar>& number) {
 
 class TorchOptimizer {
  public:
-  /// A parameter's position in the whole list, its group's, and the parameter.
-  using Member = std::tuple<std::size_t, std::size_t, py::object>;
-
-  /// `rule_of(group)` names each group's rule. If it is None, all follow `rule`.
-  TorchOptimizer(const std::string& rule, py::object rule_of)
-      : schema_(detail::schema_named(rule)), rule_of_(std::move(rule_of)) {
+  /// `rule_of(group)` names each group's rule; if it is None, all follow `rule`. Messages name a
+  /// parameter by `path_of(groups, position)`. `as_real` views a complex tensor as pairs of reals.
+  TorchOptimizer(const std::string& rule, py::object rule_of, py::object path_of,
+                 py::object as_real)
+      : schema_(detail::schema_named(rule)),
+        rule_of_(std::move(rule_of)),
+        path_of_(std::move(path_of)),
+        as_real_(std::move(as_real)) {
     const detail::StateDeclaration declaration = schema_.defaults().declaration();
     for (const detail::SlotSpec& spec : declaration.group_statistics)
       group_keys_.push_back(interned(spec.name));
@@ -65,7 +59,7 @@ class TorchOptimizer {
 
   /// Refuses a parameter of the valid group `g` whose shape or dtype does not suit it.
   void check_weights(const py::list& groups, std::size_t g, std::size_t position) const {
-    Call call(schema_.name, [&](std::size_t i) { return path_of(groups, i); });
+    Call call(schema_.name, paths_in(groups));
     std::optional<StepOptions> shared;
     const Hyperparameters group = read(call, groups, g, shared);
     for (const py::handle param : py::list(groups[g][params_key_])) {
@@ -90,35 +84,33 @@ class TorchOptimizer {
     return describe(detail::slots_for(group.for_shape(weight.shape).declaration(), weight));
   }
 
-  /// Steps the `members`, or if there are none all parameters, by their own gradients. Returns the
-  /// norm and whether the step was skipped. Unless the state has just been `fitted`, it answers
-  /// None, having done nothing, if that may need fitting or the tensors span devices. The ranks of
-  /// a `shard_group` hold the rest of the tensors, for a rule that needs all. `squares` is for
-  /// `Engine::set_squares`.
-  py::object step(const py::list& groups, const py::dict& state,
-                  const std::optional<std::vector<Member>>& members, bool fitted,
+  /// Steps the `items`, each a position, a group, a parameter and a gradient or None. If there is
+  /// no such list, it steps all parameters by their own gradients. Returns the norm and whether the
+  /// step was skipped.
+  ///
+  /// It answers None, having done nothing, if Python must prepare the step first: a parameter is
+  /// new, state needs fitting, a gradient is sparse or sharded otherwise, tensors span devices, or
+  /// there is no gradient. Python then calls again with `prepared`, a tensor on the step's device.
+  py::object step(const py::list& groups, const py::dict& state, const py::object& items,
+                  const py::object& prepared, const py::object& communicator,
                   const py::object& grad_scale, const py::object& grad_norm,
-                  const py::object& skip_if, const py::object& shard_group, Part part,
-                  const py::object& squares) {
-    Call call(schema_.name, [&](std::size_t i) { return path_of(groups, i); }, &adapter_.workspace);
-    Step step{call, groups, StateFinder(state), fitted, part};
-    call.expect(members ? members->size() : known_.size());
+                  const py::object& skip_if, const py::object& squares, bool is_early,
+                  std::optional<int> mode) {
+    Call call(schema_.name, paths_in(groups), &adapter_.workspace);
+    Step step{call, groups, StateFinder(state), !prepared.is_none()};
+    call.expect(items.is_none() ? known_.size() : py::len(items));
     adapter_.engine.begin();
     for (std::size_t g = 0; schema_.has_group_state && g < groups.size(); ++g) {
       if (!open_with_state(step, g)) return py::none();
     }
-    if (members) {
-      for (const auto& [position, group, param] : *members) {
-        if (!select(step, position, group, param)) return py::none();
-      }
+    if (!(items.is_none() ? select_all(step) : select_items(step, items))) return py::none();
+    if (!communicator.is_none() && py::len(communicator) != step.has_gradient.size())
+      return py::none();
+    if (step.has_gradient.find('\1') == std::string::npos) {
+      if (!step.is_prepared) return py::none();
+      open_without_gradients(step, prepared);
     }
-    for (std::size_t g = 0, position = 0; !members && g < groups.size(); ++g) {
-      for (const py::handle param : py::list(groups[g][params_key_])) {
-        if (!select(step, position++, g, call.hold(param))) return py::none();
-      }
-    }
-    if (!step.shared) return py::none();  // There is no gradient.
-    StepOptions options = is_switch(part) ? StepOptions{} : *step.shared;
+    StepOptions options = mode ? StepOptions{} : step.shared.value();
     if (!grad_scale.is_none()) options.grad_scale = read_scalar(call, grad_scale, {"grad_scale"});
     if (!grad_norm.is_none()) options.grad_norm = read_scalar(call, grad_norm, {"grad_norm"});
     if (!skip_if.is_none()) options.skip_if = read_scalar(call, skip_if, {"found_inf"});
@@ -130,16 +122,10 @@ class TorchOptimizer {
       call.read(squares, Use::measure, {"squares"}, given);
       adapter_.engine.set_squares(given);
     }
-
-    const py::object reduction = reduction_for(step);
-    call.reduce_with(shard_group.is_none() ? py::handle(reduction)
-                                           : call.hold(call_with(helper("_ranks", "summing_over"),
-                                                                 shard_group, reduction)));
-    if (options.skip_if && !reduction.is_none())
-      options.skip_if =
-          read_scalar(call, call.hold(call_with(reduction.attr("any"), skip_if)), {"found_inf"});
-    if (!reduction.is_none()) adapter_.engine.set_exchange(exchange_for(step));
-    return adapter_.step(call, options, step.norm_dtype, part);
+    std::optional<PythonCommunicator> ranks;
+    if (!communicator.is_none()) ranks.emplace(call, communicator, step.has_gradient);
+    return adapter_.step(call, options, step.norm_dtype,
+                         {is_early, mode, ranks ? &*ranks : nullptr});
   }
 
   /// Has the next step ask for the state to be fitted.
@@ -152,24 +138,16 @@ class TorchOptimizer {
  private:
   /// What is kept about each position beside the engine's record.
   struct Known {
+    PyObject* param = nullptr;  ///< Only compared.
     bool fitted = false;
     bool is_complex = false;
     std::vector<py::handle> keys;  ///< For each slot.
     py::object spec;               ///< Of a DTensor.
-    py::object grad_spec;          ///< One that was found to be spread alike.
+    py::object grad_spec;          ///< One that was found to be sharded alike.
     /// torch is slow to export a tensor that only Python refers to, so this holds the count.
     /// Moments are not held, as their memory must be freed when a user drops them.
     py::object count_capsule;
   };
-
-  /// A parameter, with its row in the engine's totals and its position in the whole list.
-  struct Row {
-    std::size_t row, position;
-    PyObject* param;
-
-    bool operator==(const Row&) const = default;
-  };
-  using Rows = std::vector<Row>;
 
   /// The group whose parameters are being selected.
   struct OpenGroup {
@@ -182,14 +160,18 @@ class TorchOptimizer {
     Call& call;
     const py::list& groups;
     StateFinder state;
-    bool fitted;
-    Part part;
+    bool is_prepared;
     std::optional<StepOptions> shared = {};
     OpenGroup group = {};
     DType norm_dtype = DType::float32;
-    std::size_t rows = 0;
-    Rows dtensors = {};
+    std::string has_gradient = {};  ///< A byte for each parameter so far.
   };
+
+  Call::Paths paths_in(const py::list& groups) const {
+    return [this, &groups](std::size_t i) {
+      return call_with(path_of_, groups, i).cast<std::string>();
+    };
+  }
 
   const Schema& schema_for(py::handle values) const {
     if (rule_of_.is_none()) return schema_;
@@ -221,8 +203,17 @@ class TorchOptimizer {
     return kind.is_dtensor() ? call.hold(kind.local_tensor.of(tensor)) : call.hold(tensor);
   }
 
-  static py::handle as_real(Call& call, py::handle tensor) {
-    return call.hold(call_with(helper("_shards", "as_real"), tensor));
+  py::handle as_real(Call& call, py::handle tensor, bool is_only_read = false) const {
+    return call.hold(call_with(as_real_, tensor, is_only_read));
+  }
+
+  /// Such a step still reports, is counted by groups, and joins the other ranks' collectives.
+  void open_without_gradients(Step& step, py::handle anchor) {
+    Tensor on_device;
+    step.call.read(anchor, Use::measure, {"params"}, on_device);
+    step.call.check().valid({"params"}, on_device);
+    if (step.has_gradient.empty()) adapter_.engine.select_idle(0);
+    open_group(step, 0);
   }
 
   /// False if its learning rate is on another GPU.
@@ -259,47 +250,73 @@ class TorchOptimizer {
     return true;
   }
 
-  /// A DTensor's gradient, spread as it is.
-  static py::object aligned(Known& known, py::handle param, py::handle spec, py::object grad) {
-    if (!kind_of(grad).is_dtensor()) return call_with(helper("_shards", "aligned_grad"), param);
+  /// Whether `grad` is sharded as the DTensor with this `spec` is.
+  static bool is_aligned(Known& known, py::handle spec, py::handle grad) {
+    if (!kind_of(grad).is_dtensor()) return false;
     py::object own = kind_of(grad).spec.of(grad);
-    if (own.is(spec) || (own.is(known.grad_spec) && spec.is(known.spec))) return grad;
-    py::object result = call_with(helper("_shards", "aligned_grad"), param);
-    known.grad_spec = result.is(grad) ? std::move(own) : py::object();
-    return result;
+    if (own.is(spec) || own.is(known.grad_spec)) return true;
+    if (!own.attr("placements").equal(spec.attr("placements"))) return false;
+    known.grad_spec = std::move(own);
+    return true;
   }
 
-  /// False if the step cannot go on without help from Python.
-  bool select(Step& step, std::size_t position, std::size_t group, py::handle param) {
+  // Each of these three is false if Python must prepare the step.
+
+  bool select_all(Step& step) {
+    for (std::size_t g = 0, position = 0; g < step.groups.size(); ++g) {
+      for (const py::handle param : py::list(step.groups[g][params_key_])) {
+        const py::handle grad = step.call.hold(py::getattr(param, grad_key_));
+        if (!select(step, position++, g, step.call.hold(param), grad)) return false;
+      }
+    }
+    return true;
+  }
+
+  bool select_items(Step& step, const py::list& items) {
+    return std::ranges::all_of(items.begin(), items.end(), [&](py::handle given) {
+      const auto item = given.cast<py::tuple>();
+      return select(step, item[0].cast<std::size_t>(), item[1].cast<std::size_t>(), item[2],
+                    item[3]);
+    });
+  }
+
+  bool select(Step& step, std::size_t position, std::size_t group, py::handle param,
+              py::handle grad) {
     Call& call = step.call;
-    const std::size_t row = step.rows++;
-    py::object grad = is_switch(step.part) ? py::reinterpret_borrow<py::object>(param)
-                                           : py::getattr(param, grad_key_);
+    if (position >= known_.size()) known_.resize(position + 1);
+    Known& known = known_[position];
+    const ArrayKind& kind = kind_of(param);
+    const py::object spec = kind.is_dtensor() ? kind.spec.of(param) : py::object();
+    if (known.param != param.ptr() || !spec.is(known.spec)) {
+      if (!step.is_prepared) return false;
+      known.param = param.ptr();
+      known.spec = spec;
+      known.grad_spec = {};
+      known.fitted = false;
+    }
+    step.has_gradient += grad.is_none() ? '\0' : '\1';
     if (grad.is_none()) {
       adapter_.engine.select_idle(position);
       return true;
     }
-    if (position >= known_.size()) known_.resize(position + 1);
-    Known& known = known_[position];
-    py::object spec;
-    if (const ArrayKind& kind = kind_of(param); kind.is_dtensor()) {
-      spec = kind.spec.of(param);
-      grad = aligned(known, param, spec, std::move(grad));
-      call.note_write(param, kind);
-      step.dtensors.push_back({row, position, param.ptr()});
-    }
+    if (spec && !is_aligned(known, spec, grad)) return false;
+    if (spec) call.note_write(param, kind);
     py::handle weight = spec ? local(call, param) : param;
+    if (kind_of(grad).is_dtensor()) grad = local(call, grad);
     if (!known.fitted || known.is_complex)
       known.is_complex = param.attr("is_complex")().cast<bool>();
     if (known.is_complex) {
       weight = as_real(call, weight);
-      grad = py::reinterpret_borrow<py::object>(as_real(call, grad.attr("resolve_conj")()));
+      grad = as_real(call, grad, true);
     }
     ParameterRecord& record = adapter_.engine.record(position);
     adapter_.bind(call, record.weight, weight, Use::write, {"params", position});
     if (record.weight.layout->device != call.device()) return false;
     if (record.weight.layout->dtype == DType::float64) step.norm_dtype = DType::float64;
-    adapter_.bind(call, record.grad, local(call, grad), Use::read, {"grads", position});
+    if (!adapter_.rebind_torch(call, record.grad, grad, Use::read)) {
+      if (!step.is_prepared && !grad.attr("layout").is(weight.attr("layout"))) return false;
+      adapter_.read_and_bind(call, record.grad, grad, Use::read, {"grads", position});
+    }
     if (step.group.position != group && !open_group(step, group)) return false;
 
     const auto whole_size = [&] {
@@ -314,14 +331,10 @@ class TorchOptimizer {
       known.keys.clear();
       for (const detail::StateSlot& slot : *record.slots) known.keys.push_back(torch_key(slot));
     }
-    if (!known.fitted || !spec.is(known.spec)) {
-      adapter_.set_shard(record, param);
-      known.spec = std::move(spec);
-      known.grad_spec = {};
-      reduction_ = {};
-    }
-    known.fitted = known.fitted || step.fitted;
-    return known.fitted && bind_state(step, position, param, record);
+    if (!known.fitted && !step.is_prepared) return false;
+    if (!known.fitted) adapter_.set_placement(record, param);
+    known.fitted = true;
+    return bind_state(step, position, param, record);
   }
 
   bool bind_state(Step& step, std::size_t position, py::handle param, ParameterRecord& record) {
@@ -347,51 +360,20 @@ class TorchOptimizer {
     return true;
   }
 
-  /// The `Reduction` of optimcore.torch._shards for this step, or None. It is kept while the same
-  /// rows are spread in the same way.
-  py::object reduction_for(const Step& step) {
-    if (step.dtensors.empty()) return py::none();
-    if (!reduction_ || step.dtensors != reduced_) {
-      py::dict rows;
-      for (const Row& own : step.dtensors) rows[py::int_(own.row)] = py::handle(own.param);
-      reduction_ = call_with(helper("_shards", "reduction_of_rows"), rows);
-      reduced_ = step.dtensors;
-    }
-    return reduction_;
-  }
-
-  /// It calls optimcore.torch._exchange.
-  static detail::Exchange exchange_for(const Step& step) {
-    return [&step](detail::Collective collective, std::span<const detail::Transfer> transfers) {
-      const WithGil gil;
-      py::list listed;
-      for (const auto& [position, owner, axes, local, whole] : transfers) {
-        const py::handle param = std::ranges::find(step.dtensors, position, &Row::position)->param;
-        const auto ours = whole.data != nullptr ? std::optional(Buffer{{}, whole}) : std::nullopt;
-        listed.append(py::make_tuple(param, owner, axes, Buffer{{}, local}, ours));
-      }
-      if (collective == detail::Collective::sum)
-        return void(call_with(helper("_exchange", "add_up"), listed));
-      call_with(helper("_exchange", "exchange"), listed, collective == detail::Collective::gather);
-    };
-  }
-
   const Schema& schema_;
-  py::object rule_of_;
+  py::object rule_of_, path_of_, as_real_;
   py::handle params_key_ = interned("params"), grad_key_ = interned("grad"),
              initial_lr_key_ = interned("initial_lr");
   std::vector<py::handle> group_keys_;  ///< Of a group's statistics.
   EngineAdapter adapter_;
   std::vector<Known> known_;
-  py::object reduction_;
-  Rows reduced_;  ///< Only compared: the parameters may be gone.
 };
 
 }  // namespace
 
 void bind_torch_optimizer(py::module_& module) {
   py::class_<TorchOptimizer>(module, "TorchOptimizer")
-      .def(py::init<const std::string&, py::object>())
+      .def(py::init<const std::string&, py::object, py::object, py::object>())
       .def("check", &TorchOptimizer::check)
       .def("check_weights", &TorchOptimizer::check_weights)
       .def("slots", &TorchOptimizer::slots)

@@ -3,7 +3,7 @@
 
 #include "bindings/xla/frame.h"
 #include "core/check.h"
-#include "optim/encodings/recode.h"
+#include "optim/state/recode.h"
 #include "optimcore/optimcore.h"
 
 namespace optimcore::bindings {

@@ -5,13 +5,11 @@
 #include "bindings/xla/frame.h"
 #include "core/backend.h"
 #include "core/layout.h"
+#include "distributed/relay.h"
 #include "optim/engine.h"
-#include "optimcore/norms.h"
 
 namespace optimcore::bindings {
 namespace {
-
-using detail::Part;
 
 /// Takes one value after another from a list.
 template <class T>
@@ -29,18 +27,6 @@ class Reader {
  private:
   std::span<const T> rest_;
 };
-
-/// Copies a vector of magnitudes to one of another precision: each is its own 1-norm.
-void convert(const Tensor& from, const Tensor& to, Context context) {
-  std::vector<Tensor> each;
-  each.reserve(from.size());
-  for (std::int64_t i = 0; i < from.size(); ++i) {
-    each.push_back(
-        view(static_cast<char*>(from.data) + i * size_of(from.dtype), from.dtype, {}, from.device));
-  }
-  context.reduce = nullptr;
-  tensor_norms(each, view(to.data, to.dtype, {from.size()}, to.device), 1, context);
-}
 
 /// How a rule sees a leaf: with its axes in another order, or if there are none as a vector.
 Tensor arranged(const Tensor& tensor, std::span<const std::int64_t> axes) {
@@ -74,13 +60,13 @@ void ask_for_huge_pages(std::span<const Tensor> updates) {
 
 /// in: the traced numbers (lr, the global norm, its limit, and then any options), the noise words,
 /// each parameter's gradient and, with updates, its weight, and then what `out` aliases.
-/// out: any updates, and then in place: the counts, two sums for each weight if in parts, and for
+/// out: any updates, and then in place: the counts, any buffers of a `Relay`, and for
 /// each parameter its weight (without updates) and its other slots.
 /// numbers: the packed groups.
-/// integers: the part; whether to write updates, to measure and to skip; the traced options, each
-/// as its group, its place among that group's numbers and its place among the traced; and the
-/// parameters, each as its position, its group, its axes and, if it is a shard, its whole shape.
-/// Each list comes after its length.
+/// integers: how many such buffers there are, are known and are wanted; whether to write updates,
+/// to measure and to skip; the traced options, each as its group, its place among that group's
+/// numbers and its place among the traced; and the parameters, each as its position, its group, its
+/// axes and, if it is a shard, its whole shape. Each list comes after its length.
 class StepCall {
  public:
   StepCall(Frame& frame, detail::Engine& engine)
@@ -92,7 +78,7 @@ class StepCall {
         in_(frame.in) {}
 
   void run() {
-    const auto part = static_cast<Part>(integers_.next());
+    const auto relayed = integers_.take(3);
     const bool writes_updates = integers_.next() != 0, measures = integers_.next() != 0;
     StepOptions options{.skip_nonfinite = integers_.next() != 0};
     numbers_ = in_.next();
@@ -112,17 +98,15 @@ class StepCall {
       if (!numbers_.device.is_cuda()) ask_for_huge_pages(updates);
     }
     auto* counts = static_cast<std::int64_t*>(written.next().data);
-    const Tensor& sums = written.next();
+    detail::Relay relay(written.take(relayed[0]), relayed[1], relayed[2], f_.context);
     for (std::size_t i = 0; i < count; ++i)
       select(counts + i, writes_updates ? &updates[i] : nullptr, written);
-    if (part != Part::whole) {
-      f_.context.reduce = [&](const Totals& totals) {
-        const Tensor own = view(totals.values, DType::float64, {sums.size()}, sums.device);
-        convert(part == Part::first ? own : sums, part == Part::first ? sums : own, f_.context);
-      };
-    }
     engine_.set_traced(std::move(traced_));
-    engine_.step(check_, options, f_.context, part);
+    try {
+      engine_.step(check_, options, f_.context,
+                   {.communicator = relayed[0] > 0 ? &relay : nullptr});
+    } catch (const detail::Relay::Pause&) {  // NOLINT(bugprone-empty-catch): the next call goes on.
+    }
   }
 
  private:
@@ -172,12 +156,13 @@ class StepCall {
     engine_.bind_gradient(param.grad, arranged(grad, axes));
     update != nullptr ? engine_.bind(param.update, arranged(*update, axes))
                       : engine_.unbind(param.update);
-    std::optional<detail::Shard> shard;
+    std::optional<detail::Placement> placement;
     if (!whole_shape.empty()) {
-      shard = {Dims(whole_shape), Dims(whole_shape)};
-      std::ranges::fill(shard->offset, 0);  // The noise words have the true one.
+      // XLA knows which axes are cut, and the noise words have the true offset.
+      placement = {Dims(whole_shape), Dims(whole_shape), {.cut_axes = ~std::uint64_t{0}}};
+      std::ranges::fill(placement->offset, 0);
     }
-    engine_.set_shard(param, std::move(shard));
+    engine_.set_placement(param, std::move(placement));
     engine_.select(check_, position, group);
 
     engine_.bind(param.state[0], view(count, DType::int64, {}, weight.device));

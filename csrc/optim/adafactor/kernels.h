@@ -1,8 +1,8 @@
-// Adafactor's passes, after that over the tiles (optim/adafactor/stack.h), in their order.
+// Adafactor's passes, after that over the tiles (optim/matrix/stack.h), in their order.
 #pragma once
 
 #include "grad/norm_kernels.h"
-#include "optim/adafactor/stack.h"
+#include "optim/matrix/stack.h"
 #include "optim/rules/adafactor.h"
 #include "optim/step_kernels.h"
 

@@ -37,19 +37,20 @@ class AdafactorStages final : public RuleTables<AdafactorFormula> {
     require_exchange_for_shards(executor, inputs);
     // The two tables with gradients' addresses go first, as only what has changed is uploaded.
     plan_passes(executor, regular_);
-    factored_.plan(executor, inputs);
+    factored_.plan(executor);
     plan_passes(executor, irregular_);
     plan_coefficients<Named>(executor, inputs);
   }
 
-  void run(Executor& executor, const double* squares, Part /*part*/) override {
+  void run(Executor& executor, const double* squares, const Task& /*task*/) override {
     compute_coefficients(executor, squares);
     factored_.run(executor, prepare_.coefficients);
     double* totals = irregular_.sums.per_entry = regular_.sums.per_entry;
-    executor.reduce_locally(with_factors<MeasureStep<false>>(), irregular_.measure,
-                            irregular_.sums);
-    executor.reduce_locally(with_factors<MeasureStep<true>>(), regular_.measure, regular_.sums);
-    executor.combine_shards<MeasureStep<true>>(regular_.measure, regular_.sums);
+    if (!executor.communicator().knows_next()) {
+      executor.reduce_locally(with_factors<MeasureStep<false>>(), irregular_.measure,
+                              irregular_.sums);
+    }
+    executor.reduce(with_factors<MeasureStep<true>>(), regular_.measure, regular_.sums);
     executor.decide(FindStepSizes{{}, prepare_, factored_.stacks(), totals}, nullptr,
                     list_.entries.size());
     apply(executor, regular_);

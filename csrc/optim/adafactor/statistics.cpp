@@ -46,11 +46,6 @@ void choose_tiles(Stack& s, const TensorEntry<kPair>& grad, Device device) {
   s.tiles_across = std::max<std::int64_t>(ceil_div(s.columns, s.tile_columns), 1);
 }
 
-Transfer sum_of(std::uint32_t position, std::size_t axis, double* values, std::int64_t count,
-                Device device) {
-  return {position, 0, std::uint64_t{1} << axis, view(values, DType::float64, {count}, device), {}};
-}
-
 }  // namespace
 
 void FactoredStatistics::clear(std::size_t expected) {
@@ -71,7 +66,7 @@ void FactoredStatistics::add(const ParameterTensors& param, std::uint32_t index_
   const auto entry = static_cast<std::uint32_t>(stacks_.size());
   gradients_.add({&param.grad}, AxisOrder(layout_of(param.grad.dtype, shape)));
   Stack& s = stacks_.emplace_back(
-      stack_of(shape, param.shard != nullptr ? param.shard->whole_shape : shape));
+      stack_of(shape, param.placement != nullptr ? param.placement->whole_shape : shape));
   s.is_double = param.weight.dtype == DType::float64;
   s.index_strides_at = index_strides_at;
   std::array<const Tensor*, kStatisticCount<AdafactorFormula>> statistics{};
@@ -94,9 +89,10 @@ void FactoredStatistics::add(const ParameterTensors& param, std::uint32_t index_
 
   s.row_variances = rows->data;
   const std::size_t row_axis = shape.size() - 2;
-  const std::uint64_t cut = param.shard != nullptr ? param.shard->group.cut_axes >> row_axis : 0;
+  const std::uint64_t cut =
+      param.placement != nullptr ? param.placement->group.cut_axes >> row_axis : 0;
   s.is_cut = cut != 0;
-  if (s.is_cut) cuts_.push_back({entry, param.position, row_axis, (cut & 1) != 0, (cut & 2) != 0});
+  if (s.is_cut) cuts_.push_back({entry, param.position, row_axis, cut});
   if (!s.is_cut && std::max(s.rows, s.columns) <= kTinySide) return;
 
   choose_tiles(s, gradients_.entries.back(), param.weight.device);
@@ -116,8 +112,7 @@ void FactoredStatistics::plan_loop(Executor& executor, Pass<kPair>& pass) const 
                            [&](std::size_t i) { return Loop::count(stacks_[i]); });
 }
 
-void FactoredStatistics::plan(Executor& executor, const StepInputs& inputs) {
-  exchange_ = &inputs.exchange;
+void FactoredStatistics::plan(Executor& executor) {
   executor.plan(tiles_.tiles, gradients_, [&](std::size_t i) {
     const Stack& s = stacks_[i];
     return s.is_empty() ? 0 : s.matrices * s.tiles_down * s.tiles_across;
@@ -134,53 +129,51 @@ void FactoredStatistics::plan(Executor& executor, const StepInputs& inputs) {
 
 void FactoredStatistics::run(const Executor& executor,
                              const TensorCoefficients<AdafactorFormula>* coefficients) const {
-  const Pass<kPair>& tiles = tiles_.tiles;
-  if (tiles.chunk_count > 0 &&
-      !executor.on_cuda([&](auto stream) { cuda::sum_tiles(tiles_, stream); })) {
-    const auto sum = cpu::for_current_isa([](auto isa) { return &cpu::sum_tiles<isa()>; });
-    cpu::parallel_for(tiles.chunk_count, {executor.threads(), tiles.elements},
-                      [&](auto begin, auto end) {
-                        const cpu::FloatMode mode(false);
-                        sum(tiles_, begin, end);
-                      });
-  }
   const UnitLoop units{tiles_, coefficients};
-  if (!cuts_.empty()) {
-    executor.index_loop(AddPartials{units}, add_partials_);
-    add_up_partials(executor);
+  if (!executor.communicator().knows_next()) {
+    sum_tiles(executor);
+    if (!cuts_.empty()) executor.index_loop(AddPartials{units}, add_partials_);
   }
-  executor.index_loop(MoveStatistics{units}, move_statistics_);
-  executor.reduce_units(AddRowVariances{{}, add_row_variances_.matrices, row_totals_},
-                        add_row_variances_);
-  add_up_row_totals(executor);
+  add_up_shards(executor, Cut::kRows, [&](const Stack& s) {
+    return std::span(tiles_.partials + s.column_partials(0), s.column_units());
+  });
+  add_up_shards(executor, Cut::kColumns, [&](const Stack& s) {
+    return std::span(tiles_.partials + s.row_partials(0), s.row_units());
+  });
+  if (!executor.communicator().knows_next()) {
+    executor.index_loop(MoveStatistics{units}, move_statistics_);
+    executor.reduce_units(AddRowVariances{{}, add_row_variances_.matrices, row_totals_},
+                          add_row_variances_);
+  }
+  add_up_shards(executor, Cut::kRows, [&](const Stack& s) {
+    return std::span(row_totals_ + s.first_row_total, s.matrices);
+  });
   executor.index_loop(FindStackRowFactors{units, row_totals_, row_factors_}, find_row_factors_);
 }
 
-void FactoredStatistics::add_up_partials(const Executor& executor) const {
-  std::vector<Transfer> sums;
-  for (const Cut& cut : cuts_) {
-    const Stack& s = stacks_[cut.entry];
-    if (cut.rows_are_cut) {
-      sums.push_back(sum_of(cut.position, cut.row_axis, tiles_.partials + s.column_partials(0),
-                            s.column_units(), executor.device()));
-    }
-    if (cut.columns_are_cut) {
-      sums.push_back(sum_of(cut.position, cut.row_axis + 1, tiles_.partials + s.row_partials(0),
-                            s.row_units(), executor.device()));
-    }
-  }
-  (*exchange_)(Collective::sum, sums);
+void FactoredStatistics::sum_tiles(const Executor& executor) const {
+  const Pass<kPair>& tiles = tiles_.tiles;
+  if (tiles.chunk_count == 0) return;
+  if (executor.on_cuda([&](auto stream) { cuda::sum_tiles(tiles_, stream); })) return;
+  const auto sum = cpu::for_current_isa([](auto isa) { return &cpu::sum_tiles<isa()>; });
+  cpu::parallel_for(tiles.chunk_count, {executor.threads(), tiles.elements},
+                    [&](auto begin, auto end) {
+                      const cpu::FloatMode mode(false);
+                      sum(tiles_, begin, end);
+                    });
 }
 
-void FactoredStatistics::add_up_row_totals(const Executor& executor) const {
+template <class SumsOf>
+void FactoredStatistics::add_up_shards(const Executor& executor, std::uint64_t axis,
+                                       SumsOf sums_of) const {
   std::vector<Transfer> sums;
   for (const Cut& cut : cuts_) {
-    if (!cut.rows_are_cut) continue;
-    const Stack& s = stacks_[cut.entry];
-    sums.push_back(sum_of(cut.position, cut.row_axis, row_totals_ + s.first_row_total, s.matrices,
-                          executor.device()));
+    if ((cut.axes & axis) == 0) continue;
+    const std::span<double> own = sums_of(stacks_[cut.entry]);
+    const Tensor local = view(own.data(), DType::float64, {std::ssize(own)}, executor.device());
+    sums.push_back({cut.position, 0, axis << cut.row_axis, local, {}});
   }
-  if (!sums.empty()) (*exchange_)(Collective::sum, sums);
+  executor.communicator().exchange(Collective::sum, sums);
 }
 
 }  // namespace optimcore::detail

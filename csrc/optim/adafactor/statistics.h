@@ -13,7 +13,7 @@ class FactoredStatistics {
   void add_idle();
   void add(const ParameterTensors& param, std::uint32_t index_strides_at);
   void move_gradient(std::size_t entry, void* data);
-  void plan(Executor& executor, const StepInputs& inputs);
+  void plan(Executor& executor);
   void run(const Executor& executor,
            const TensorCoefficients<AdafactorFormula>* coefficients) const;
 
@@ -25,15 +25,19 @@ class FactoredStatistics {
  private:
   /// A parameter whose matrices are cut across ranks.
   struct Cut {
+    static constexpr std::uint64_t kRows = 1, kColumns = 2;
+
     std::uint32_t entry, position;
     std::size_t row_axis;
-    bool rows_are_cut, columns_are_cut;
+    std::uint64_t axes;  ///< Those of the two that are cut.
   };
 
   template <class Loop>
   void plan_loop(Executor& executor, Pass<kPair>& pass) const;
-  void add_up_partials(const Executor& executor) const;
-  void add_up_row_totals(const Executor& executor) const;
+  void sum_tiles(const Executor& executor) const;
+  /// One collective, which adds up `sums_of(stack)` for each stack that is cut along `axis`.
+  template <class SumsOf>
+  void add_up_shards(const Executor& executor, std::uint64_t axis, SumsOf sums_of) const;
 
   TensorList<kPair> gradients_;
   std::vector<Stack> stacks_;
@@ -41,7 +45,6 @@ class FactoredStatistics {
   std::vector<Cut> cuts_;
   std::int64_t partial_count_ = 0, row_factor_count_ = 0;
 
-  const Exchange* exchange_ = nullptr;
   TilePass tiles_{};
   Pass<kPair> add_partials_{}, move_statistics_{}, find_row_factors_{};
   UnitPass add_row_variances_{};

@@ -51,7 +51,7 @@ void MuonBatch::Pieces::add(const MuonParameter& param, const MatrixBox& box,
   list.add(operands);
 
   const Tensor& momentum = *param.operands[kMoment];
-  const Shard place{param.whole_shape(), box.offset};
+  const Placement place{param.whole_shape(), box.offset};
   const ElementIndices indices = list_indices(parts[kWeight], &place, list.stride_table);
   const std::int64_t first_block =
       momentum.dtype == DType::int8 ? distance(momentum, parts[kMoment]) / kStateBlock : 0;
@@ -134,7 +134,8 @@ MuonBatch::MuonBatch(const ScheduledBatch& scheduled, std::span<const Iteration>
     const Muon::Options& options = groups[param.group];
     const std::uint64_t rows = std::uint64_t{1} << Muon::row_axis(options);
     const std::uint64_t axes = options.transposed ? ~rows : 2 * rows - 1;
-    gathers_.push_back({param.position, owner, axes, *param.row_statistics, *own.row_statistics});
+    gathers_.push_back(
+        {param.position, owner, axes, *param.row_statistics, *own.row_statistics, true});
     scatters_.push_back(gathers_.back());
   }
 
@@ -195,11 +196,9 @@ void MuonBatch::follow_scratch(std::ptrdiff_t bytes) {
     if (rows_.in_scratch[i]) shift(rows_.pieces[i].row_statistics, bytes);
   }
   for (std::size_t i = 0; i < gathers_.size(); ++i) {
-    // Row statistics follow their parameter's direction, and their local part is state.
-    const bool is_state = i > 0 && gathers_[i].position == gathers_[i - 1].position;
     for (Transfer* transfer : {&gathers_[i], &scatters_[i]}) {
       shift(transfer->whole.data, bytes);
-      if (!is_state) shift(transfer->local.data, bytes);
+      if (!transfer->is_state) shift(transfer->local.data, bytes);
     }
   }
 }
@@ -221,11 +220,10 @@ void MuonBatch::plan(Executor& executor, const Checker& check) {
   reserve_per_unit(executor, rows_.factors, rows_.list.work, rows_.list.units);
 }
 
-void MuonBatch::run(Executor& executor, const PrepareStep<Muon>& prepared,
-                    const Exchange& exchange) const {
+void MuonBatch::run(Executor& executor, const PrepareStep<Muon>& prepared) const {
   const PieceTables staged = staged_.tables(prepared), matrices = matrices_.tables(prepared);
   staged_.write_directions(executor, staged, nullptr);
-  if (!gathers_.empty()) exchange(Collective::gather, gathers_);
+  if (!gathers_.empty()) executor.communicator().exchange(Collective::gather, gathers_);
 
   // Only the CPU knows by now that a step is skipped. A GPU multiplies what scratch holds.
   if (!matrices_.pieces.empty() && (executor.is_cuda() || !matrices.is_idle(0))) {
@@ -240,7 +238,7 @@ void MuonBatch::run(Executor& executor, const PrepareStep<Muon>& prepared,
     matrices_.apply_results(executor, matrices);
   }
 
-  if (!scatters_.empty()) exchange(Collective::scatter, scatters_);
+  if (!scatters_.empty()) executor.communicator().exchange(Collective::scatter, scatters_);
   staged_.apply_results(executor, staged);
 }
 

@@ -15,8 +15,8 @@ class MuonBatch {
   void follow_scratch(std::ptrdiff_t bytes);
   /// Also takes up the gradients' current addresses.
   void plan(Executor& executor, const Checker& check);
-  /// `prepared` has run. `exchange` is needed only if ranks share a parameter.
-  void run(Executor& executor, const PrepareStep<Muon>& prepared, const Exchange& exchange) const;
+  /// `prepared` has run.
+  void run(Executor& executor, const PrepareStep<Muon>& prepared) const;
 
  private:
   /// The entries of passes over pieces.

@@ -8,6 +8,5 @@ namespace optimcore::detail::cuda {
 OPTIMCORE_MUON_KERNELS
 OPTIMCORE_DECIDE(PrepareStep<Muon>)
 OPTIMCORE_DECIDE(FindNormalizers)
-OPTIMCORE_DECIDE(AddToDiagonal)
 
 }  // namespace optimcore::detail::cuda

@@ -20,7 +20,7 @@ struct Piece {
   std::int64_t first_block;        ///< Of int8 momentum.
   double lr_factor;
   double* row_statistics;
-  double input_scale = 1;  ///< See optim/muon/newton_schulz.h.
+  double input_scale = 1;  ///< See optim/matrix/newton_schulz.h.
 };
 
 /// What `PrepareStep` knows about each piece's parameter.
@@ -149,32 +149,6 @@ struct ApplyResult : PieceKernel<Policy> {
     if constexpr (!kIsDouble<At>) return at.read_half(kResult);
 #endif
     return at.read(kResult);
-  }
-};
-
-/// Has an entry for each diagonal element of a stack of square matrices.
-struct AddToDiagonal : Decision {
-  char* data;
-  std::int64_t matrix_stride, diagonal_stride;
-  std::uint32_t side, elements;
-  DType dtype;
-  double value;
-
-  static AddToDiagonal of(const Tensor& stack, double value) {
-    const auto side = static_cast<std::uint32_t>(stack.shape[1]);
-    return {{},
-            static_cast<char*>(stack.data),
-            stack.strides[0],
-            stack.strides[1] + stack.strides[2],
-            side,
-            static_cast<std::uint32_t>(stack.shape[0] * side),
-            stack.dtype,
-            value};
-  }
-
-  OPTIMCORE_DEVICE_INLINE void operator()(double /*total*/, std::uint32_t entry) const {
-    char* element = data + entry / side * matrix_stride + entry % side * diagonal_stride;
-    write_at(element, dtype, read_at(element, dtype) + value);
   }
 };
 

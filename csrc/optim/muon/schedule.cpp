@@ -30,7 +30,7 @@ struct Job {
 };
 
 bool is_cut_across_ranks(const MuonParameter& param, const Muon::Options& options) {
-  return param.shard && param.shard->group.cut_axes >> Muon::row_axis(options) != 0;
+  return param.placement && param.placement->group.cut_axes >> Muon::row_axis(options) != 0;
 }
 
 bool shares_blocks(const MuonParameter& param, const std::vector<MatrixBox>& boxes) {
@@ -45,7 +45,8 @@ bool shares_blocks(const MuonParameter& param, const std::vector<MatrixBox>& box
 void add_jobs(const MuonParameter& param, const Muon::Options& options, std::size_t iteration,
               std::vector<Job>& jobs) {
   const Tensor& weight = param.weight();
-  const DType dtype = iteration_dtype(iteration_of(options), weight.dtype, weight.device);
+  const DType dtype = iteration_dtype(iteration_of(options.ns_coefficients, options.ns_steps),
+                                      weight.dtype, weight.device);
   const bool is_cut = is_cut_across_ranks(param, options);
   const Dims& shape = is_cut ? param.whole_shape() : weight.shape;
   const std::vector<MatrixBox> boxes = matrices_in(shape, options);
@@ -131,16 +132,17 @@ Schedule make_schedule(std::span<const MuonParameter> params,
   Schedule schedule;
   std::vector<Job> jobs;
   for (const MuonParameter& param : params) {
-    const Iteration own = iteration_of(groups[param.group]);
+    const Muon::Options& options = groups[param.group];
+    const Iteration own = iteration_of(options.ns_coefficients, options.ns_steps);
     const std::size_t number =
         std::ranges::find(schedule.iterations, own) - schedule.iterations.begin();
     if (number == schedule.iterations.size()) schedule.iterations.push_back(own);
-    add_jobs(param, groups[param.group], number, jobs);
+    add_jobs(param, options, number, jobs);
   }
   // Each group of ranks has batches of its own, in the order in which its parameters come.
   while (!jobs.empty()) {
     const auto group_of = [](const Job& job) {
-      return job.staged && job.staged->owner ? job.staged->param->shard->group : ShardGroup{};
+      return job.staged && job.staged->owner ? job.staged->param->placement->group : ShardGroup{};
     };
     const ShardGroup group = group_of(jobs[0]);
     const auto others = std::ranges::stable_partition(

@@ -6,10 +6,11 @@
 // gathered on one rank, which is its owner. The result takes the same way back.
 #pragma once
 
+#include "distributed/placement.h"
+#include "optim/matrix/newton_schulz.h"
+#include "optim/muon/kernels.h"
 #include "optim/muon/matrices.h"
-#include "optim/muon/newton_schulz.h"
 #include "optim/rules/muon.h"
-#include "optim/shards.h"
 
 namespace optimcore::detail {
 
@@ -17,10 +18,10 @@ struct MuonParameter {
   std::uint32_t entry, position, group;
   std::array<std::optional<Tensor>, kStepOperands<Muon>> operands;
   std::optional<Tensor> row_statistics;
-  std::optional<Shard> shard;
+  std::optional<Placement> placement;
 
   const Tensor& weight() const { return *operands[kWeight]; }
-  const Dims& whole_shape() const { return shard ? shard->whole_shape : weight().shape; }
+  const Dims& whole_shape() const { return placement ? placement->whole_shape : weight().shape; }
 };
 
 /// A staged parameter's scratch.
@@ -34,7 +35,7 @@ struct StagedParameter {
   const MuonParameter* param;
   std::optional<int> owner;  ///< Set if ranks exchange it.
 
-  bool is_ours() const { return !owner || *owner == param->shard->group.rank; }
+  bool is_ours() const { return !owner || *owner == param->placement->group.rank; }
   Staging take_scratch(const Muon::Options& options, Scratch& scratch) const;
 };
 

@@ -25,7 +25,7 @@ class MuonStages final : public RuleTables<Rule> {
     MuonParameter& param = params_.emplace_back(
         MuonParameter{entry, given.position, given.group, {given.weight, given.grad}, {}, {}});
     if (given.update != nullptr) param.operands[kUpdate<Rule>] = *given.update;
-    if (given.shard != nullptr) param.shard = *given.shard;
+    if (given.placement != nullptr) param.placement = *given.placement;
     for (std::size_t k = 0; k < given.slots.size(); ++k) {
       const Role role = given.slots[k].role;
       if (role == Role::master) param.operands[kMaster] = given.state[k];
@@ -44,7 +44,6 @@ class MuonStages final : public RuleTables<Rule> {
 
   void plan(Executor& executor, const StepInputs& inputs) override {
     require_exchange_for_shards(executor, inputs);
-    exchange_ = &inputs.exchange;
     this->plan_coefficients(executor, inputs);
     if (!std::ranges::equal(this->groups_, scheduled_for_, have_same_schedule)) reschedule(inputs);
     if (schedule_.batches.empty()) return;
@@ -66,9 +65,9 @@ class MuonStages final : public RuleTables<Rule> {
     for (MuonBatch& batch : batches_) batch.plan(executor, inputs.check);
   }
 
-  void run(Executor& executor, const double* squares, Part /*part*/) override {
+  void run(Executor& executor, const double* squares, const Task& /*task*/) override {
     this->compute_coefficients(executor, squares);
-    for (const MuonBatch& batch : batches_) batch.run(executor, this->prepare_, *exchange_);
+    for (const MuonBatch& batch : batches_) batch.run(executor, this->prepare_);
   }
 
  private:
@@ -87,7 +86,6 @@ class MuonStages final : public RuleTables<Rule> {
 
   std::vector<MuonParameter> params_;
   std::vector<std::size_t> param_of_entry_;
-  const Exchange* exchange_ = nullptr;
 
   std::vector<Muon::Options> scheduled_for_;
   Schedule schedule_;

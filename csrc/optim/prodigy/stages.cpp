@@ -70,11 +70,11 @@ class ProdigyStages final : public ElementwiseStages<Rule> {
     executor.reserve(is_void_, 1);
   }
 
-  void run(Executor& executor, const double* squares, Part /*part*/) override {
+  void run(Executor& executor, const double* squares, const Task& /*task*/) override {
     const PrepareStep<Rule>& step = this->prepare_;
     const std::size_t entries = samples_.entries.size();
     this->compute_coefficients(executor, squares);
-    executor.reduce(this->template kernel<MeasureProgress>(), measure_, sums_);
+    executor.reduce(this->template kernel<MeasureProgress>(), measure_, sums_, Scope::model);
     executor.decide(UpdateEstimate{{}, step.groups, is_void_}, sums_.per_entry, entries);
     executor.decide(UseEstimate{{}, step, is_void_}, nullptr, entries);
     this->apply(executor);
@@ -86,7 +86,7 @@ class ProdigyStages final : public ElementwiseStages<Rule> {
 
   static void check_sliceable(const ParameterTensors& param, const Tensor& tensor) {
     const Name name{"params", param.position};
-    if (param.shard != nullptr && param.shard->group.cut_axes != 0)
+    if (param.placement != nullptr && param.placement->group.cut_axes != 0)
       param.check.fail(name, "is a shard, so slice_p must be 1");
     if (tensor.size() > 0 && !is_row_major(tensor))
       param.check.fail(name, "and its gradient must be contiguous and row-major, or slice_p be 1");

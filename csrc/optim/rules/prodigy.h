@@ -52,7 +52,7 @@ struct Prodigy : RuleDefaults {
                       SlotSpec{"d_numerator"},
                       SlotSpec{.name = "d_denom", .used_if = true},
                       SlotSpec{.name = "d_hat", .used_if = true, .initial = o.d0},
-                      SlotSpec{"k"}};
+                      SlotSpec{.name = "k", .is_count = true}};
   }
 
   /// Unlike Adam's, its second moment has no bias correction that could magnify its root.

@@ -19,7 +19,7 @@
 
 #include "backend/scalars.h"
 #include "optim/rules/optax_form.h"
-#include "optim/slots.h"
+#include "optim/state/slots.h"
 
 namespace optimcore::detail {
 

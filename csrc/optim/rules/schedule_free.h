@@ -31,8 +31,9 @@ struct AdamWScheduleFree : RuleDefaults {
 
   enum GroupStatistic : std::uint8_t { kSteps, kWeightSum, kLargestLR, kScheduledLR };
   static constexpr auto group_statistics(const Options& /*o*/) {
-    return std::array{SlotSpec{"k"}, SlotSpec{.name = "weight_sum", .square = true},
-                      SlotSpec{"lr_max"}, SlotSpec{.name = "scheduled_lr", .used_if = true}};
+    return std::array{SlotSpec{.name = "k", .is_count = true},
+                      SlotSpec{.name = "weight_sum", .square = true}, SlotSpec{"lr_max"},
+                      SlotSpec{.name = "scheduled_lr", .used_if = true}};
   }
 
   static const char* conflict(const Options& o) {

@@ -10,14 +10,15 @@ namespace {
 template <class Rule>
 class ScheduleFreeStages final : public ElementwiseStages<Rule> {
  public:
-  void run(Executor& executor, const double* squares, Part part) override {
+  void run(Executor& executor, const double* squares, const Task& task) override {
     const PrepareStep<Rule>& step = this->prepare_;
     const std::size_t entries = this->list_.entries.size();
-    if (is_switch(part)) {
-      executor.decide(PrepareSwitch{{}, step, part == Part::to_eval}, nullptr, entries);
+    if (task.mode) {
+      const bool to_eval = *task.mode == static_cast<int>(Mode::eval);
+      executor.decide(PrepareSwitch{{}, step, to_eval}, nullptr, entries);
     } else {
       this->compute_coefficients(executor, squares);
-      if (part != Part::early)
+      if (!task.is_early)
         executor.decide(AdvanceGroups{{}, step.clip, step.groups}, squares, entries);
     }
     this->apply(executor);

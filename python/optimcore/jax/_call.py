@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,10 @@ from .._types import Array
 from . import _ffi
 from ._groups import Group
 from ._leaves import Leaf
-from ._sharding import Axes, Names, Sharded, combine_rows, mesh_axes
+from ._sharding import Axes, Names, Sharded, Spread, mesh_axes
 
-_WHOLE, _FIRST, _SECOND = range(3)
+#: One of a step's collectives: how many sums a leaf has in it, and the mesh axes that they span.
+Sums = tuple[int, Spread]
 
 
 class Shared(NamedTuple):
@@ -44,6 +46,8 @@ class Call:
     writes_updates: bool
     measures: bool
     skips: bool
+    #: On shards, the core pauses once it has reached this many of its collectives.
+    pauses: ClassVar[tuple[int, ...]] = (1,)
 
     def __call__(self, shared: Shared, operands: Sequence[Operands]) -> list[Operands]:
         inputs: list[Names] = []
@@ -84,31 +88,55 @@ class Call:
         """Whether `scratch_for` is enough for this rule."""
         return True
 
+    def sums_of(self, axes: Axes, leaf: Leaf, shard: Array) -> list[Sums]:
+        """For a rule that needs whole tensors. Most need only two norms of each."""
+        return [(2, mesh_axes(axes, leaf.names))]
+
     def on_shards(self, axes: Axes, shared: Shared, operands: Sequence[Operands]) -> list[Operands]:
+        if not self.groups[0].schema.needs_whole_tensors:
+            return self._launch(axes, shared, operands, [])
+        grads = [x.grad for x in operands]
+        sums = [self.sums_of(axes, *pair) for pair in zip(self.leaves, grads, strict=True)]
+        alike: dict[tuple[Spread, ...], list[int]] = {}
+        for i, own in enumerate(sums):
+            alike.setdefault(tuple(spread for _, spread in own), []).append(i)
+        results: dict[int, Operands] = {}
+        for spreads, chosen in alike.items():
+            sizes = (sum(sums[i][k][0] for i in chosen) for k in range(len(spreads)))
+            together = list(zip(sizes, spreads, strict=True)) if any(spreads) else []
+            call = replace(self, leaves=tuple(self.leaves[i] for i in chosen))
+            found = call._launch(axes, shared, [operands[i] for i in chosen], together)
+            results.update(zip(chosen, found, strict=True))
+        return [results[i] for i in range(len(operands))]
+
+    def _launch(
+        self, axes: Axes, shared: Shared, operands: Sequence[Operands], sums: list[Sums]
+    ) -> list[Operands]:
+        """No call from XLA can wait for other devices, so `sums` cross between several calls, as
+        csrc/distributed/relay.h describes."""
         grads, size = [x.grad for x in operands], len(operands)
-        spreads = [mesh_axes(axes, leaf.names) for leaf in self.leaves]
-        in_parts = self.groups[0].schema.needs_whole_tensors and any(spreads)
         starts = [_first_index(axes, leaf) for leaf in self.leaves]
         words = jnp.zeros(size, jnp.uint32)
         if any(start is not None for start in starts):
             words = jnp.stack([jnp.uint32(0) if start is None else start for start in starts])
         inputs = [shared.numbers, jnp.concatenate([shared.seed, words]), *self._read(operands)]
         counts = jnp.tile(jnp.stack([shared.count, jnp.zeros_like(shared.count)]), (size, 1))
-        sums = jnp.zeros((size * in_parts, 2), _ffi.wide_dtype(*grads))
+        buffers = [jnp.zeros((count, 2), _ffi.wide_dtype(*grads)) for count, _ in sums]
         updates, written = self._updates(operands), self._written(operands)
-        replayable = self.has_bounded_scratch and not in_parts
-        for part in (_FIRST, _SECOND) if in_parts else (_WHOLE,):
+        are_shards = [bool(sums) or start is not None for start in starts]
+        for known, wanted in pairwise((0, *(self.pauses if sums else ()), 0)):
             results = _ffi.call(
                 self.groups[0].rule,
                 inputs,
                 updates,
-                *self._attributes(part, [start is not None for start in starts]),
-                in_place=[counts, sums, *written],
-                scratch=_ffi.scratch_for(grads) if replayable else 0,
+                *self._attributes((len(sums), known, wanted), are_shards),
+                in_place=[counts, *buffers, *written],
+                scratch=_ffi.scratch_for(grads) if self.has_bounded_scratch and not sums else 0,
             )
-            _, sums, *written = results[len(updates) :]
-            if part == _FIRST:
-                sums = combine_rows(sums, spreads, jax.lax.psum)
+            in_place = results[len(updates) + 1 :]
+            buffers, written = in_place[: len(sums)], in_place[len(sums) :]
+            for k in range(known, wanted):
+                buffers[k] = jax.lax.psum(buffers[k], sums[k][1])
         rest, moved = iter(written), iter(results)
         return [
             Operands(next(moved if self.writes_updates else rest), [next(rest) for _ in leaf.slots])
@@ -118,13 +146,13 @@ class Call:
     def check(self, numbers: list[float], operands: Sequence[Operands], paths: list[str]) -> None:
         """Raises now what the call would raise when it runs."""
         size = len(operands)
-        words, sums = (jax.ShapeDtypeStruct(s, jnp.float32) for s in ((2 + size,), (0, 2)))
+        words = jax.ShapeDtypeStruct((2 + size,), jnp.float32)
         counts = jax.ShapeDtypeStruct((size, 2), jnp.int32)
         _ffi.check(
             self.groups[0].rule,
             [numbers, words, *self._read(operands)],
-            [*self._updates(operands), counts, sums, *self._written(operands)],
-            *self._attributes(_WHOLE, [False] * size),
+            [*self._updates(operands), counts, *self._written(operands)],
+            *self._attributes((0, 0, 0), [False] * size),
             paths,
         )
 
@@ -137,13 +165,15 @@ class Call:
     def _written(self, operands: Sequence[Operands]) -> list[Array]:
         return [a for x in operands for a in (x.weight, *x.slots)[self.writes_updates :]]
 
-    def _attributes(self, part: int, are_shards: list[bool]) -> tuple[list[float], list[int]]:
+    def _attributes(
+        self, relay: tuple[int, int, int], are_shards: list[bool]
+    ) -> tuple[list[float], list[int]]:
         traced = [(g, *places) for g, group in enumerate(self.groups) for places in group.traced()]
-        integers = [part, self.writes_updates, self.measures, self.skips, len(traced)]
+        integers = [*relay, self.writes_updates, self.measures, self.skips, len(traced)]
         integers += [*(n for triple in traced for n in triple), len(self.leaves)]
         for leaf, is_shard in zip(self.leaves, are_shards, strict=True):
             axes = leaf.layout.axes
-            whole = [leaf.shape[k] for k in axes if is_shard]
+            whole = ([leaf.shape[k] for k in axes] or [math.prod(leaf.shape)]) if is_shard else []
             integers += leaf.position, self.groups.index(leaf.group), len(axes), *axes
             integers += len(whole), *whole
         return [number for group in self.groups for number in group.packed()], integers

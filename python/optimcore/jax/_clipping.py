@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import optax
 
 from .. import _core
-from .._slots import Shape
 from .._types import Array, Axis, Number, Tree
+from ..state.slots import Shape
 from . import _ffi
 from ._norms import global_norm, norms_of_shards, unit_norms_of_shard, unitwise_norm
 from ._sharding import Axes, Sharded, mesh_axes, own_names

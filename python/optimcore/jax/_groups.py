@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from .. import _core
-from .._slots import Shape, Slot, as_slots
 from .._types import Array, Number
+from ..state.slots import Shape, Slot, as_slots
 from . import _ffi
 
 #: The places of the numbers that lead the vector.

@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
-from .._slots import Shape, Slot
 from .._types import Tree
+from ..state.slots import Shape, Slot
 from ._groups import Group
 from ._sharding import Names
 

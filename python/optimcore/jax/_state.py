@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .._slots import Slot
 from .._types import Array, Tree
+from ..state.slots import Slot
 from . import _ffi
 from ._leaves import Leaf, scales_shape
 from ._sharding import Axes, Sharded

@@ -1,14 +1,18 @@
 """Gradients that wait on the host for their step, under `offload="all"`."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from ... import _core
 from ..._types import Array
-from .. import _pinned, _shards, _sparse
-from .._pinned import Pinned, SideStreams
+from .. import pinned
+from ..clipping import squares_of
+from ..dense import for_norm, is_sparse
+from ..distributed.dtensor import aligned, local, wrap
+from ..optim.groups import Item, Member
+from ..pinned import Pinned, SideStreams
 from .placeholder import (
     Contents,
     HostCopy,
@@ -18,11 +22,10 @@ from .placeholder import (
     refuse,
     value_of,
 )
-from .running_clip import squares_of
 
 
 def can_offload(param: Array) -> bool:
-    return bool(_shards.local(param).is_cuda and not _sparse.is_sparse(param.grad))
+    return bool(local(param).is_cuda and not is_sparse(param.grad))
 
 
 class HostGradients:
@@ -39,13 +42,16 @@ class HostGradients:
             del self._last[key]
 
     def store(self, param: Array) -> None:
-        """Moves its gradient to the host, or adds to its copy there what backward has added."""
+        """Moves its gradient to the host, or applies to its copy there what is pending."""
         contents = earlier = contents_of(param.grad)
         if contents is None:
-            grad = _shards.local(_shards.aligned_grad(param)).detach().resolve_conj()
+            grad = local(aligned(param.grad, param)).detach().resolve_conj()
             contents, waiting = Contents(), [grad]
         else:
-            grad, waiting = _shards.local(param.grad), list(contents.added)
+            grad, waiting = (
+                local(param.grad),
+                [x for _, x in contents.pending if torch.is_tensor(x)],
+            )
         last, former = self._last.get(id(param), (None, contents))
         buffer = _buffer_for(grad, last)
         with self._side.job(grad.device, waiting) as stored:
@@ -53,7 +59,7 @@ class HostGradients:
                 torch.cuda.current_stream(grad.device).wait_event(last.stored)
             if earlier is not None:
                 grad = value_of(earlier, grad)
-            squares = squares_of([grad])
+            squares = _core.measure_gradients([for_norm(grad)], None, None)
             buffer.host.copy_(grad, non_blocking=True)
         contents.on_host = HostCopy(buffer, squares, stored)
         if former is not contents:  # Its buffer now holds another gradient.
@@ -62,29 +68,30 @@ class HostGradients:
         if earlier is None:
             param.grad = placeholder_for(param, grad.dtype, contents)
 
-    @contextmanager
-    def as_gradients(self, params: Sequence[Array], measures: bool) -> Iterator[Array | None]:
-        """For one step, has `.grad` lead to the host's memory wherever it has a placeholder.
-
-        Gives each parameter's sum of squares, if that is needed and they are on one device.
-        """
-        copies: dict[int, HostCopy] = {}
-        for param in params:
-            if (contents := contents_of(param.grad)) is not None:
-                if contents.spent or contents.added or contents.on_host is None:
+    def for_step(
+        self, members: Sequence[Member], measures: bool
+    ) -> tuple[list[Item], Array | None]:
+        """The members with gradients that lead to the host's memory in place of placeholders, and
+        each one's sum of squares, if that is needed and they are on one device."""
+        items = [Item(*member, member.param.grad) for member in members]
+        squares: dict[int, Array] = {}
+        for position, group, param, grad in items:
+            if (contents := contents_of(grad)) is not None:
+                if contents.spent or contents.pending or contents.on_host is None:
                     self.store(param)
                 assert contents.on_host is not None
-                copies[id(param)] = contents.on_host
+                squares[position] = contents.on_host.squares
+                mapped = wrap(contents.on_host.buffer.mapped, param)
+                items[position] = Item(position, group, param, mapped)
         self._side.join()
-        squares = _all_squares(params, copies) if measures and copies else None
-        placeholders = [(param, param.grad) for param in params if id(param) in copies]
-        try:
-            for param, _ in placeholders:
-                param.grad = _shards.wrap(copies[id(param)].buffer.mapped, param)
-            yield squares
-        finally:
-            for param, placeholder in placeholders:
-                param.grad = placeholder
+        devices = {local(item.param).device for item in items if item.grad is not None}
+        if not (measures and squares and len(devices) == 1):
+            return items, None
+        if others := [x for x in items if x.grad is not None and x.position not in squares]:
+            found = squares_of([aligned(item.grad, item.param) for item in others])
+            squares.update(zip((item.position for item in others), found.split(1), strict=True))
+        zero = torch.zeros(1, dtype=torch.float64, device=devices.pop())
+        return items, torch.cat([squares.get(item.position, zero) for item in items])
 
 
 def _buffer_for(grad: Array, last: HostCopy | None) -> Pinned:
@@ -94,17 +101,4 @@ def _buffer_for(grad: Array, last: HostCopy | None) -> Pinned:
     if last is not None and form(last.buffer.mapped) == form(grad):
         return last.buffer
     strides = torch.empty_like(layout_of(grad)).stride()
-    return _pinned.zeros(grad.shape, strides, grad.dtype, grad.device)
-
-
-def _all_squares(params: Sequence[Array], copies: dict[int, HostCopy]) -> Array | None:
-    found = {key: copy.squares for key, copy in copies.items()}
-    others = [param for param in params if param.grad is not None and id(param) not in copies]
-    devices = {_shards.local(x).device for x in (*found.values(), *others)}
-    if len(devices) > 1:
-        return None
-    if others:
-        squares = squares_of([_shards.aligned_grad(param) for param in others])
-        found.update(zip(map(id, others), squares.split(1), strict=True))
-    zero = torch.zeros(1, dtype=torch.float64, device=devices.pop())
-    return torch.cat([found.get(id(param), zero) for param in params])
+    return pinned.zeros(grad.shape, strides, grad.dtype, grad.device)

@@ -4,18 +4,20 @@ To all other code `None` means "no gradient", so clipping would quietly clip not
 has the gradient's shape, dtype and device but no memory, and arithmetic on it raises.
 """
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 
 from ..._types import Array
-from .._pinned import Pinned
-from .._shards import local, wrap
+from ..distributed.dtensor import local, wrap
+from ..interop import torch_internals
+from ..interop.frames import callers
+from ..pinned import Pinned
 
 _ATEN = torch.ops.aten
+_SCALINGS = (_ATEN.mul_.Tensor, _ATEN.div_.Tensor, _ATEN.mul_.Scalar, _ATEN.div_.Scalar)
 _CURE = (
     "To clip, give the optimizer max_grad_norm, and read last_step.grad_norm for the norm. Put a "
     "backward pass that is not meant to step inside that optimizer's accumulating(). Train in "
@@ -37,8 +39,8 @@ class Contents:
 
     #: Without one the gradient is zero, unless it is spent.
     on_host: HostCopy | None = None
-    #: What backward has added since, until the optimizer's hook collects it.
-    added: list[Array] = field(default_factory=list)
+    #: The operations in place that are yet to be applied to it, each with its other operand.
+    pending: list[tuple[Any, Array | float]] = field(default_factory=list)
     #: Set once the gradient is gone for good. It raises the error for adding to it.
     spent: Callable[[], None] | None = None
     was_zeroed: bool = False
@@ -55,11 +57,11 @@ class Placeholder(torch.Tensor):
     contents: Contents
     #: The core's message for any call that is given one.
     optimcore_refusal = f"has been freed by step_in_backward or offload='all'. {_CURE}"
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch_internals.NO_TORCH_FUNCTION
 
     @staticmethod
-    def __new__(cls: Any, like: Array, dtype: Any, contents: Contents) -> Self:
-        made: Self = cls._make_wrapper_subclass(
+    def __new__(cls: Any, like: Array, dtype: Any, contents: Contents) -> Any:
+        made = cls._make_wrapper_subclass(
             cls, like.shape, strides=like.stride(), dtype=dtype, device=like.device
         )
         made.contents = contents
@@ -70,34 +72,33 @@ class Placeholder(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operation: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        first = args[0] if args else None
+        first: Any = args[0] if args else None
         if operation in (_ATEN.detach.default, _ATEN.alias.default):
             return Placeholder(first, first.dtype, first.contents)
         if operation is _ATEN.zero_.default:
             first.contents.on_host, first.contents.was_zeroed = None, True
-            first.contents.added.clear()
+            first.contents.pending.clear()
             return first
-        if operation is _ATEN._foreach_zero_.default:
+        if operation is torch_internals.ZERO_EACH:
             for tensor in first:
                 tensor.zero_()
             return None
-        is_addition = operation is _ATEN.add_.Tensor and isinstance(first, cls) and not kwargs
-        if not (is_addition and torch.is_tensor(args[1]) and _is_accumulating()):
+        is_in_place = isinstance(first, cls) and len(args) == 2 and not kwargs
+        adds = is_in_place and operation is _ATEN.add_.Tensor and torch.is_tensor(args[1])
+        # A pipeline schedule divides gradients by its number of micro-batches.
+        scales = is_in_place and operation in _SCALINGS and isinstance(args[1], int | float)
+        if not ((adds and _is_accumulating()) or (scales and first.contents.spent is None)):
             return refuse(f"{operation} is given a gradient")
         if first.contents.spent is not None:
             first.contents.spent()
-        first.contents.added.append(args[1])
+        first.contents.pending.append((operation, args[1]))
         return first
 
 
 def _is_accumulating() -> bool:
     """Whether the caller is autograd, or FSDP2, which pipeline schedules run outside backward."""
-    if torch._C._current_graph_task_id() != -1:
-        return True
-    frame: Any = sys._getframe()
-    while frame is not None and "fsdp" not in frame.f_globals.get("__name__", ""):
-        frame = frame.f_back
-    return frame is not None
+    in_fsdp = ("fsdp" in frame.f_globals.get("__name__", "") for frame in callers())
+    return torch_internals.backward_pass() != -1 or any(in_fsdp)
 
 
 def placeholder_for(param: Array, dtype: Any, contents: Contents) -> Array:
@@ -130,9 +131,9 @@ def value_of(contents: Contents, placeholder: Array) -> Array:
     else:
         torch.cuda.current_stream(device).wait_event(contents.on_host.stored)
         value = contents.on_host.buffer.host.to(device, non_blocking=True, copy=True)
-    for addend in contents.added:
-        value.add_(addend.detach())
-    contents.added.clear()
+    for operation, operand in contents.pending:
+        operation(value, operand.detach() if isinstance(operand, torch.Tensor) else operand)
+    contents.pending.clear()
     return value
 
 

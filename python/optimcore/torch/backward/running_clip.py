@@ -10,8 +10,9 @@ import torch
 
 from ... import _core
 from ..._types import Array
-from .. import _shards, _sparse
-from .._groups import Group
+from ..dense import for_norm
+from ..distributed.communicator import Communicator
+from ..optim.groups import Group, Item
 
 Clip: TypeAlias = Literal["running", "per_tensor"] | None
 #: In the first group, the last finite step of a running estimate: a table with an `Arrival` in each
@@ -19,16 +20,6 @@ Clip: TypeAlias = Literal["running", "per_tensor"] | None
 HISTORY = "clip_history"
 #: Of the hash of an order of arrival, which a float64 must hold. Both are primes.
 _MULTIPLIER, _MODULUS = 1_000_003, 2**53 - 111
-
-
-def _dense_reals(grads: Sequence[Array]) -> list[Array]:
-    values = (_sparse.values_of(_shards.local(grad)) for grad in grads)
-    return [_shards.as_real(value, for_reading=True) for value in values]
-
-
-def squares_of(grads: Sequence[Array]) -> Array:
-    """For each, the sum of squares of this rank's part."""
-    return _core.measure_gradients(_dense_reals(grads), None, None)
 
 
 @torch.inference_mode(False)
@@ -73,22 +64,22 @@ class NormEstimate:
         # Of the gradients so far. Unfreezing a layer changes the hash from its start.
         self._count, self._order, self._arrived = 0, elements, 0
 
-    def squared_norms(self, grads: Sequence[Array], positions: Sequence[int]) -> Array:
+    def squared_norms(self, items: Sequence[Item], ranks: Communicator | None) -> Array:
         """What each of the next gradients is to be clipped and skipped by. Until `advance` takes
         them as stepped, this can be asked again."""
-        parts = _dense_reals(grads)
+        parts = [for_norm(item.grad) for item in items]
         device = parts[0].device
         if self._sums is None:
             self._sums = torch.zeros(self._tensors, 2, dtype=torch.float64, device=device)
         self._sums = self._sums.to(device)
         order, arrived, own = self._order, self._arrived, []
-        for grad, position in zip(grads, positions, strict=True):
+        for position, _, param, _ in items:
             order = (order * _MULTIPLIER + position + 1) % _MODULUS
-            arrived += grad.numel()
+            arrived += param.numel()
             own.append((order, min(arrived / self._elements, 1)))
         self._next = self._count + len(own), order, arrived
         arrivals = self._count, own, self._sums, self._history(device), self._skips
-        return _core.measure_gradients(parts, _shards.reduction_of(grads), arrivals)
+        return _core.measure_gradients(parts, ranks.all_reduce if ranks else None, arrivals)
 
     def advance(self) -> None:
         self._count, self._order, self._arrived = self._next

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from ..._types import Array
-from .._groups import Group
-from .._state import Deferred, State
+from ...state.validation import Deferred
+
+State = dict[str, Any]
 
 #: Its arguments that have no meaning here: each one's default, and what to do instead.
 FIXED_ARGUMENTS: dict[str, tuple[Any, str]] = {
@@ -39,7 +40,7 @@ def refuse_theirs(where: str, saved: dict[str, Any]) -> None:
         )
 
 
-def translated(owner: str, saved: dict[str, Any], own_groups: list[Group]) -> dict[str, Any]:
+def translated(owner: str, saved: dict[str, Any], own_groups: list[State]) -> dict[str, Any]:
     """A checkpoint with torch's names, for the class `owner`, which may be from any library.
 
     Another class's groups take our storage, to which their moments are then re-encoded.

@@ -8,16 +8,18 @@ make it only to a scaler that is about to call our own `step`.
 
 import functools
 import inspect
-import sys
+import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from ..._types import Array
-from .._shards import local
+from ..distributed.dtensor import local
+from .frames import callers
+from .torch_internals import at_end_of_backward
 
 #: Under this key an optimizer notes a wrapper that a scaler took for the optimizer itself.
 _WRAPPER = "_scaled_wrapper"
@@ -26,16 +28,17 @@ _WRAPPER = "_scaled_wrapper"
 class SupportsAmpScaling:
     """The value of `_step_supports_amp_scaling`. Setting that attribute overrides it."""
 
-    def __init__(self, own_step: Callable[..., Any]) -> None:
-        self._own_step = own_step
+    def __init__(self, own_step: Callable[..., Any], check: Callable[[Any], None]) -> None:
+        """`check(optimizer)` raises if no scaler can work with it."""
+        self._own_step, self._check = own_step, check
 
     def __get__(self, optimizer: Any, owner: type) -> bool:
         if optimizer is None:
             return False
         fused = optimizer.defaults.get("fused")
         scaler, given = _asking_scaler()
-        if scaler is not None and optimizer._hooks is not None and optimizer._hooks.is_active:
-            raise RuntimeError(optimizer._hooks.scaler_refusal)
+        if scaler is not None:
+            self._check(optimizer)
         if scaler is not None and has_step_hooks(optimizer):
             return _claims_despite_hooks(optimizer, given)
         # A subclass with its own `unscale_`, such as FSDP's, agrees on a skip across ranks there.
@@ -83,25 +86,25 @@ def _claims_despite_hooks(optimizer: Any, given: Any) -> bool:
 def unscale_for_post_hooks(optimizer: Any) -> None:
     """After a step that was handed scaled gradients. torch's fused optimizers do this too."""
     scale, _ = handed_over(vars(optimizer))
-    for group in optimizer.param_groups if scale is not None else ():
+    assert scale is not None
+    for group in optimizer.param_groups:
         for grad in (local(param.grad) for param in group["params"] if param.grad is not None):
             grad.detach().copy_(grad.float() / scale.to(grad.device))
 
 
 def _asking_scaler() -> tuple[Any, Any]:
     """The GradScaler whose `step` is reading the attribute, and what that was given to step."""
-    frame: Any = sys._getframe(2)
-    while frame is not None and frame.f_code.co_name in ("__getattr__", "__getattribute__"):
-        frame = frame.f_back
+    outside = itertools.islice(callers(), 2, None)
+    frame = next((own for own in outside if not own.f_code.co_name.startswith("__getattr")), None)
     if frame is None or frame.f_code is not torch.amp.GradScaler.step.__code__:
         return None, None
     return frame.f_locals["self"], frame.f_locals["optimizer"]
 
 
-def handed_over(attributes: dict[str, Any]) -> tuple[Array | None, Array | None]:
+def handed_over(attributes: Mapping[str, Any]) -> tuple[Array | None, Array | None]:
     """The `grad_scale` and `found_inf` that a scaler has set, given an optimizer's `vars`."""
     if _WRAPPER in attributes:
-        attributes = attributes | vars(attributes[_WRAPPER])
+        attributes = {**attributes, **vars(attributes[_WRAPPER])}
     if "grad_scale" not in attributes and "found_inf" not in attributes:
         return None, None
     return _single(attributes.get("grad_scale")), _single(attributes.get("found_inf"))
@@ -140,7 +143,7 @@ _WATCHING: weakref.WeakSet[ScaledPass] = weakref.WeakSet()
 def _note_scaled_pass(_: Array) -> None:
     for watcher in _WATCHING:
         watcher._is_scaled = True
-        torch.autograd.Variable._execution_engine.queue_callback(watcher.take)
+        at_end_of_backward(watcher.take)
 
 
 def _wrap_scale(cls: Any) -> None:

@@ -7,7 +7,7 @@ properties that reach an optimizer of ours, and are plain attributes around any 
 import sys
 from typing import Any
 
-from ..._options import SHARED
+from ...optim.options import SHARED
 
 #: Each wrapper's module, its class, and the attribute that holds the optimizer.
 _WRAPPERS = (

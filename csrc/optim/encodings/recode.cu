@@ -1,8 +1,0 @@
-#include "backend/cuda/multi_tensor_apply.cuh"
-#include "optim/encodings/recode_kernel.h"
-
-namespace optimcore::detail::cuda {
-
-OPTIMCORE_MAP(Recode)
-
-}  // namespace optimcore::detail::cuda

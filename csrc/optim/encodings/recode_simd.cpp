@@ -1,8 +1,0 @@
-#include "backend/cpu/multi_tensor_apply.h"
-#include "optim/encodings/recode_kernel.h"
-
-namespace optimcore::detail::cpu {
-
-OPTIMCORE_MAP(Recode)
-
-}  // namespace optimcore::detail::cpu

@@ -1,0 +1,1 @@
+"""Where ranks hold their parts of a model, and the collectives between them."""

@@ -1,0 +1,217 @@
+"""What one optimizer knows of other ranks, and what it must refuse because of them."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from ... import _core
+from ..._placement import Placement
+from ..._types import Array
+from ...optim.options import SHARED
+from ..interop import deepspeed
+from . import dtensor
+from .agreement import Agreement, Voters, hash_of
+from .communicator import Communicator, Parts, axis_key
+from .placement import ShardGroup, parts_of, placement_of
+
+Groups = list[dict[str, Any]]
+
+
+def _choices_in(value: Any) -> Any:
+    """Leaves out the numbers that a schedule may change, as no collective depends on those."""
+    if isinstance(value, list | tuple):
+        return list(map(_choices_in, value))
+    return value if value is None or isinstance(value, int | str) else "a number"
+
+
+def _numbers_in(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_numbers_in, value))
+    return value if value is None or isinstance(value, str) else float(value)
+
+
+class Ranks:
+    def __init__(self, rule: str, shard_group: ShardGroup) -> None:
+        self._rule, self._schema, self.shard_group = rule, _core.schemas[rule], shard_group
+        self.originals = deepspeed.Originals()
+        self._agreement = Agreement(rule)
+        defaults = self._schema.defaults() | dict.fromkeys(SHARED)
+        self.options = [name for name in defaults if name != "offload"]
+        self._choices = [k for k in self.options if not isinstance(defaults[k], float | list)]
+        self._params: list[Array] | None = None
+        self._specs: list[int | None] = []
+        self._hashed: Any = None  # What `_hashes` was last given, and what it found.
+        #: False once a step has found that no other rank and no wrapper is involved.
+        self.matter = True
+        #: The parameters' device, or None if they are on several.
+        self.device: Any = None
+
+    def follow(self, groups: Groups) -> None:
+        """Looks at the parameters again. A model may be wrapped after its optimizer is made."""
+        params = [param for group in groups for param in group["params"]]
+        devices = list(dict.fromkeys(dtensor.local(param).device for param in params))
+        self.device = None if devices[1:] else next(iter(devices), torch.device("cpu"))
+        specs = list(map(dtensor.spec_of, params))
+        if self._params and specs == self._specs and all(map(operator.is_, self._params, params)):
+            return
+        self._placements, self._specs = list(map(placement_of, params)), specs
+        self._is_flattened = self.originals.are_flattened_to(params)
+        try:
+            self._parts, self._problem = parts_of(self._rule, params, self.shard_group), ""
+        except ValueError as error:
+            self._parts, self._problem = None, str(error)
+        self._voters = _voters_of(self._placements, self._parts)
+        self._is_flat = any(own.is_flat for own in self._placements)
+        self._is_ambiguous = any(own.is_ambiguous for own in self._placements)
+        self.matter = bool(self._voters or self._is_flat or self._is_flattened or self._problem)
+        self._params, self._hashed = params, None
+        self._communicators: dict[tuple[int, ...], Communicator] = {}
+        self._skip: Array | None = None
+        placements = dict(enumerate(self._placements if self._voters else ()))
+        self._whole = Communicator(placements, self._parts, self._agreement.record, self.agree)
+
+    def start(
+        self, groups: Groups, needs_norm: bool, found_inf: Array | None
+    ) -> tuple[Communicator | None, Array | None]:
+        """Gives a step's communicator and what it is to skip by, or refuses the step."""
+        if self._params is None:
+            self.follow(groups)
+        spans_model = needs_norm or self._schema.needs_all_tensors
+        # FSDP1 may run steps in backward on only those ranks that hold a piece of a parameter.
+        is_needed = spans_model or found_inf is not None or self.shard_group is not None
+        voters = [own for own in self._voters if is_needed or not own.hold_other_parts]
+        self._groups, self._needs_norm = groups, needs_norm
+        self._agreement.start(voters, found_inf)
+        if problem := self._refusal(spans_model):
+            self._params = None
+            raise ValueError(problem)
+        if not voters:
+            return None, found_inf
+        device = self.device or voters[0].device
+        if self._skip is None or self._skip.device != device:
+            with torch.inference_mode(False):
+                self._skip = torch.zeros((), dtype=torch.float64, device=device)
+        self._whole.skip = self._skip
+        return self._whole, self._skip
+
+    def compare(self, groups: Groups) -> None:
+        """For a step in backward, which takes no votes: refuses it, or has the ranks compare their
+        parameters and options if those are new."""
+        self.follow(groups)
+        if problem := self._refusal(spans_model=False):
+            raise ValueError(problem)
+        voters = [own for own in self._voters if not own.hold_other_parts]
+        if voters and self._hashed is None:
+            self._groups, self._needs_norm, agreement = groups, False, Agreement(self._rule)
+            agreement.start(voters, None)
+            agreement.vote(self._hashes(bytes(len(self._placements)), True), self._hash_of_numbers)
+
+    def _refusal(self, spans_model: bool) -> str:
+        schema = self._schema
+        if self._is_flattened and (schema.needs_whole_tensors or schema.has_group_state):
+            return f"{self._rule} needs the model's own weights, {deepspeed.RULE_REFUSAL}"
+        if self._is_flattened and spans_model:
+            return f"{self._rule}: {deepspeed.NORM_REFUSAL}"
+        if self._is_flat and schema.needs_whole_tensors:
+            return (
+                f"{self._rule} needs whole tensors, but FSDP has cut these into flat shards: use "
+                "FSDP2's fully_shard"
+            )
+        if self._is_ambiguous and schema.needs_whole_tensors:
+            return (
+                f"{self._rule} needs whole tensors, but two strided shards of one axis do not say "
+                "where their elements lie. Have FSDP2 shard another axis, with shard_placement_fn"
+            )
+        return self._problem if spans_model else ""
+
+    def agree(self, has_gradient: bytes, is_last: bool = True) -> None:
+        """Takes the votes that are still due. `has_gradient` has a byte for each parameter."""
+        agreement, first = self._agreement, self._groups[0]
+        while agreement.voters:
+            if not agreement.voters[0].hold_other_parts:
+                hashes = self._hashes(has_gradient, is_last)
+                ballot = agreement.vote(hashes, self._hash_of_numbers, is_last)
+            elif is_last:
+                kind = self._needs_norm, self._schema.needs_all_tensors, first["skip_nonfinite"]
+                limit = partial(hash_of, first["max_grad_norm"] and float(first["max_grad_norm"]))
+                ballot = agreement.vote((0, 0, hash_of(kind)), limit)
+            if not is_last:
+                return
+            if not agreement.voters:
+                assert self._skip is not None
+                torch.sum(ballot.to(self._skip.device), 0, out=self._skip)
+
+    def _hashes(self, has_gradient: bytes, is_last: bool) -> tuple[int, ...]:
+        choices = [list(map(group.get, self._choices)) for group in self._groups]
+        if self._hashed is None or self._hashed[0] != (has_gradient, choices):
+            members = [
+                (g, name, own.shape, own.cuts, own.mesh is None, param.dtype, bool(has))
+                for (g, name), own, param, has in zip(
+                    _names_in(self._groups),
+                    self._placements,
+                    self._params or (),
+                    has_gradient,
+                    strict=True,
+                )
+            ]
+            if not self._schema.needs_whole_tensors:  # Then only the sum of all totals counts.
+                members.sort(key=repr)
+            found = [member[:-1] for member in members], members, _choices_in(choices)
+            self._hashed = (has_gradient, choices), tuple(map(hash_of, found))
+        params, gradients, options = self._hashed[1]
+        return params, 2 * gradients + is_last, 2 * options + self._needs_norm
+
+    def _hash_of_numbers(self) -> int:
+        return hash_of(_numbers_in([list(map(own.get, self.options)) for own in self._groups]))
+
+    def aligned(self, grads: list[Array | None]) -> list[Array | None]:
+        """The gradients, sharded as their parameters are. Ranks vote before they redistribute."""
+        pairs = list(zip(grads, self._params or (), strict=True))
+        if not (others := [i for i, pair in enumerate(pairs) if not dtensor.is_aligned(*pair)]):
+            return grads
+        self.agree(bytes(grad is not None for grad in grads), is_last=False)
+        grads = list(grads)
+        for i in others:
+            self._agreement.record(dtensor.dummy_alignment(*pairs[i]))
+            grads[i] = dtensor.aligned(*pairs[i])
+        return grads
+
+    def for_some(self, positions: Iterable[int], is_recorded: bool = False) -> Communicator | None:
+        """A communicator that takes no vote, and reaches only these parameters' own shards."""
+        if not self._whole.has_shards:
+            return None
+        key = (is_recorded, *positions)
+        if key not in self._communicators:
+            if len(self._communicators) > len(self._placements):
+                self._communicators.clear()
+            record = self._agreement.record if is_recorded else lambda *_: None
+            placements = {i: self._placements[i] for i in key[1:]}
+            self._communicators[key] = Communicator(placements, None, record)
+        self._communicators[key].skip = self._skip if is_recorded else None
+        return self._communicators[key]
+
+    def withdraw(self) -> None:
+        self._agreement.withdraw()
+
+    def finish(self) -> None:
+        self._agreement.finish()
+
+
+def _names_in(groups: Groups) -> list[tuple[int, Any]]:
+    return [
+        (g, names[i] if i < len(names) else None)
+        for g, group in enumerate(groups)
+        for names in [group.get("param_names", ())]
+        for i in range(len(group["params"]))
+    ]
+
+
+def _voters_of(placements: Sequence[Placement], parts: Parts | None) -> list[Voters]:
+    meshes = [mesh for mesh in dict.fromkeys(own.mesh for own in placements) if mesh is not None]
+    axes = [(m, k) for m in meshes if m.get_coordinate() for k in range(m.ndim) if m.size(k) > 1]
+    groups = dict.fromkeys(m.get_group(k) for m, k in sorted(axes, key=lambda own: axis_key(*own)))
+    voters = [Voters(tuple(groups), axes[0][0].device_type, False)] if axes else []
+    return voters + ([Voters((parts.group,), parts.device, True)] if parts else [])

@@ -1,0 +1,33 @@
+"""What we need of autograd and of streams that torch has no public name for."""
+
+import sys
+
+import torch
+
+from ..._types import Array
+
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+ZERO_EACH = torch.ops.aten._foreach_zero_.default
+#: A number for the backward pass that is running, or -1.
+backward_pass = torch._C._current_graph_task_id
+at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
+is_profiling = torch.autograd._profiler_enabled
+
+
+def is_nested_backward() -> bool:
+    """Reentrant checkpointing runs a backward pass of its own inside a node of the real one."""
+    return torch._C._current_autograd_node() is not None
+
+
+def in_compiled_autograd() -> bool:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(getattr(module, "in_compiled_autograd_region", False))
+
+
+def stream_handle(gpu: int) -> int:
+    """Of the current stream. It is far quicker than `torch.cuda.current_stream`."""
+    return int(torch._C._cuda_getCurrentRawStream(gpu))
+
+
+def version_of(tensor: Array) -> int:
+    return int(tensor._version)

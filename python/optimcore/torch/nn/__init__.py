@@ -1,0 +1,1 @@
+"""Group norm, as a function and as a layer."""

@@ -1,0 +1,1 @@
+"""The optimizers: torch's protocol, their state, their checkpoints and the weights' average."""
