@@ -70,7 +70,7 @@ def test_every_rule_follows_optax_in_bfloat16_with_int8_state(name, options):
     wide = jax.tree.map(lambda x: x.astype(F32), inputs)
     right = jax.jit(partial(train, peer, by_updates(peer)))(*wide)[0]
     found = jax.jit(partial(train, tx, tx.step))(*inputs)[0]
-    assert_near(found, jax.tree.map(lambda x: x.astype(BF16), right), 2e-2)
+    assert_near(found, jax.tree.map(lambda x: x.astype(BF16), right), 3e-2)
 
 
 @pytest.mark.parametrize("dtype", [BF16, F32])

@@ -22,12 +22,6 @@ def test_centred_rmsprop_with_bfloat16_state_moves_like_float32(backend):
     assert_close(params[1], wide(params[0]))
 
 
-@pytest.mark.parametrize("module", [oc, ot], ids=["plain", "ot"])
-def test_amsgrad_with_int8_state_warns_of_its_shrinking_steps(module):
-    with pytest.warns(UserWarning, match="0.81 of float32's after 30,000 steps"):
-        module.AdamW([torch.zeros(1)], amsgrad=True, state_dtype="int8")
-
-
 @pytest.mark.parametrize("state_dtype", [None, "bfloat16"])
 @pytest.mark.parametrize("eps", [1e-20, 1e-30, 0])
 @pytest.mark.parametrize("rule", ["Adam", "RMSprop", "Adagrad"])

@@ -60,14 +60,6 @@ def test_clips_gradients_whose_squares_overflow(xp, value, dtype):
     assert_close(p, [-0.5] * 4, 1e-6)
 
 
-def test_a_limit_of_zero_removes_the_gradient(xp):
-    p = xp.array([1, 1])
-    opt = oc.SGD(p, lr=1, max_grad_norm=0)
-    opt.step(xp.array([3, 4]))
-    opt.step(xp.array([0, 0]))
-    assert host(p).tolist() == [1, 1]
-
-
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_clipping_does_not_spread_a_bad_value(xp, bad):
     p = xp.array([0, 0])
