@@ -10,9 +10,9 @@ from types import FrameType
 @contextmanager
 def deferred_interrupts() -> Iterator[None]:
     """A Ctrl-C inside takes effect on leaving."""
-    handler = signal.getsignal(signal.SIGINT)
     # Python runs signal handlers in the main thread alone.
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+    is_main = threading.current_thread() is threading.main_thread()
+    if not callable(handler := signal.getsignal(signal.SIGINT) if is_main else None):
         yield
         return
     frames: list[FrameType | None] = []

@@ -21,6 +21,8 @@ def is_sparse(grad: Array | None) -> bool:
 
 def for_norm(grad: Array) -> Array:
     """A dense, real tensor with the norm of this rank's part of `grad`."""
+    if type(grad) is torch.Tensor and grad.layout is torch.strided and not grad.is_complex():
+        return grad
     part = local(grad)
     part = part.to_sparse_coo().coalesce().values() if is_sparse(part) else part
     return as_real(part, is_only_read=True) if part.is_complex() else part

@@ -46,6 +46,13 @@ def _weakly(method: Callable[..., None]) -> Callable[..., None]:
     return lambda argument: (live := owner()) and function(live, argument)
 
 
+def _untraced(method: Callable[[Array], None]) -> Callable[[Array], None]:
+    """Compiled autograd must not trace a hook, but torch's way to say so costs 10 µs a call."""
+    hook = _weakly(method)
+    disabled = torch.compiler.disable(hook)
+    return lambda param: (disabled if torch.compiler.is_compiling() else hook)(param)
+
+
 def _unhook_all(hooked: dict[int, tuple[Array, Any]]) -> None:
     for param, handle in hooked.values():
         handle.remove()
@@ -105,8 +112,9 @@ class GradientHooks:
         if self.step is None and any(own is group for own in self._stepper.groups):
             self.refresh()
 
-    def refresh(self) -> None:
-        """Hooks the parameters that need it now. Any other gets its own gradient back."""
+    def refresh(self) -> list[Member]:
+        """Hooks the parameters that need it now, and gives any other its own gradient back.
+        Returns all of them."""
         wanted = [self.in_backward or own.get("offload") == "all" for own in self._stepper.groups]
         every = self._stepper.members() if self.is_used else []
         members = {id(m.param): m for m in every if wanted[m.group] and m.param.requires_grad}
@@ -118,8 +126,7 @@ class GradientHooks:
                 self._hooked.pop(key)[1].remove()
                 self._placeholders.pop(key, None)
                 del self._members[key]
-            # Compiled autograd would otherwise try to trace it.
-            hook = torch.compiler.disable(_weakly(self._take))
+            hook = _untraced(self._take)
             for key in members.keys() - self._members.keys():
                 param = members[key].param
                 self._hooked[key] = param, param.register_post_accumulate_grad_hook(hook)
@@ -128,6 +135,7 @@ class GradientHooks:
             self._side.backlog = int(_BACKLOG_SHARE * own)
             self._host.keep_only(set(members))
         self._members, self._ranks_are_checked = members, False
+        return every
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -166,18 +174,20 @@ class GradientHooks:
             if (grad := param.grad) is None:
                 return
             steps_now = self.in_backward and not self._accumulates
-            if self.step is not None:
-                self._refuse_second_gradient(param, steps_now)
-            elif steps_now:
+            member, step = self._members.get(id(param)), self.step
+            if step is None and steps_now:
                 self._start_step()
+                member = self._members.get(id(param))
+            elif step and member:
+                self._refuse_second_gradient(member, step, steps_now)
             if not self._ranks_are_checked:
                 self.check_ranks()
                 self._ranks_are_checked = True
             if torch_internals.backward_pass() != self._pass:
                 self._follow_pass()
-            if (member := self._members.get(id(param))) is None:
+            if member is None:
                 return
-            if is_dtensor(grad):
+            if type(grad) is not torch.Tensor and is_dtensor(grad):
                 fsdp2.wait_for_offloaded(grad)
                 if self._held is not None:
                     self._held.release()
@@ -216,7 +226,7 @@ class GradientHooks:
         if self.scaled.take():
             self.require_no_scaler()
         self._stepper.require_ready()
-        self.refresh()
+        members = self.refresh()
         self.check_ranks()
         self._ranks_are_checked = True
         if any(hasattr(member.param, "grad_sample") for member in self._members.values()):
@@ -224,21 +234,21 @@ class GradientHooks:
                 f"{self._where} would step by the raw gradients, before Opacus has clipped them "
                 "and added its noise. Train without step_in_backward"
             )
-        self.step = EarlyStep(self._stepper, self.clip, self._side, self._elements)
+        self.step = EarlyStep(self._stepper, members, self.clip, self._side, self._elements)
 
     def _add(self, member: Member) -> None:
         assert self.step is not None
         param = member.param
-        if type(grad := param.grad) is not torch.Tensor:
+        if type(part := (grad := param.grad)) is not torch.Tensor:
             restore(param)
-            grad = aligned(param.grad, param)
-        layout = grad.shape, grad.dtype, local(grad).device
+            part = local(grad := aligned(param.grad, param))
+        layout = grad.shape, grad.dtype, part.device
         made_for, placeholder = self._placeholders.get(id(param), (None, None))
         if made_for != layout:
             contents = Contents(spent=partial(_weakly(self._refuse_addition), member.position))
             placeholder = placeholder_for(param, grad.dtype, contents)
             self._placeholders[id(param)] = layout, placeholder
-        self.step.add(Item(*member, grad), layout[2], placeholder)
+        self.step.add(tuple.__new__(Item, (*member, grad)), layout[2], placeholder)
 
     def _guarded(self, work: Callable[..., None], *arguments: Any) -> None:
         try:
@@ -256,9 +266,8 @@ class GradientHooks:
             if note not in getattr(error, "__notes__", ()) and _GO_ON not in str(error):
                 error.add_note(note)
 
-    def _refuse_second_gradient(self, param: Array, steps_now: bool) -> None:
-        step, position = self.step, self._members[id(param)].position
-        assert step is not None
+    def _refuse_second_gradient(self, member: Member, step: EarlyStep, steps_now: bool) -> None:
+        position, _, param = member
         if steps_now and not step.backward_has_ended and position not in step.arrived:
             return
         if (contents := contents_of(param.grad)) is not None:

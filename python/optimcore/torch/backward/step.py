@@ -51,8 +51,10 @@ def _comparable(value: Any) -> Any:
 
 
 class EarlyStep:
-    def __init__(self, stepper: Stepper, clip: Clip, side: SideStreams, elements: int) -> None:
-        live, self.members = stepper.groups, stepper.members()
+    def __init__(
+        self, stepper: Stepper, members: list[Member], clip: Clip, side: SideStreams, elements: int
+    ) -> None:
+        live, self.members = stepper.groups, members
         stepper.check(live)
         check_clip(stepper, clip)
         _check_disjoint(stepper, self.members)
@@ -91,7 +93,8 @@ class EarlyStep:
     def add(self, item: Item, device: Any, placeholder: Array) -> None:
         """Takes the item's gradient, which is on `device`, and leaves the placeholder."""
         param = item.param
-        self.follow(device)
+        if device != self._device or (self._stream and stream_handle(device.index) != self._handle):
+            self.follow(device)
         self._bucket.append(item)
         self.arrived[item.position] = param, placeholder
         param.grad = placeholder

@@ -35,8 +35,9 @@ def measures(groups: list[Group]) -> bool:
 
 
 def members_of(groups: list[Group]) -> list[Member]:
-    pairs = ((g, param) for g, group in enumerate(groups) for param in group["params"])
-    return [Member(i, g, param) for i, (g, param) in enumerate(pairs)]
+    pairs = [(g, param) for g, group in enumerate(groups) for param in group["params"]]
+    # A named tuple's own constructor is three times as slow, which shows in backward.
+    return [tuple.__new__(Member, (i, *pair)) for i, pair in enumerate(pairs)]
 
 
 def path_of(groups: list[Group], position: int) -> str:
