@@ -7,6 +7,9 @@ VENV := .venv
 BUILD := build/dev
 TESTS := OFF
 export PATH := $(abspath $(VENV))/bin:$(PATH)
+# Packages are compiled as they are imported, and only once: many tests start a new interpreter.
+export PYTHONPYCACHEPREFIX := $(abspath build/pycache)
+unexport PYTHONDONTWRITEBYTECODE
 PIP := $(VENV)/bin/python -m pip install --quiet --no-compile
 CXX_FILES = $(shell find csrc tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 CMAKE := $(VENV)/bin/cmake
@@ -29,6 +32,7 @@ test: $(VENV)/has-test install
 lint: $(VENV)/has-lint install
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/pybind11-stubgen optimcore._core --output-dir python
 	$(VENV)/bin/mypy
 	$(VENV)/bin/python .ci/structure.py python/optimcore
 	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)

@@ -7,6 +7,7 @@
 
 #include "backend/cpu/isa.h"
 #include "backend/cpu/threads.h"
+#include "core/layout.h"
 #include "optimcore/errors.h"
 
 namespace optimcore {
@@ -32,6 +33,22 @@ void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_
   const std::size_t lead = -reinterpret_cast<std::uintptr_t>(data) % kHugePage;
   madvise(static_cast<char*>(data) + lead, (bytes - lead) / kHugePage * kHugePage, MADV_HUGEPAGE);
 #endif
+}
+
+void ask_for_huge_pages(std::span<const Tensor> tensors) {
+  constexpr std::ptrdiff_t kLargestGap = 8 << 20;
+  std::vector<std::pair<char*, char*>> ranges;
+  for (const Tensor& tensor : tensors) {
+    char* begin = static_cast<char*>(tensor.data);
+    ranges.emplace_back(begin, begin + bytes_of(tensor));
+  }
+  std::ranges::sort(ranges);
+  for (std::size_t first = 0, last = 0; last < ranges.size(); ++last) {
+    if (last + 1 < ranges.size() && ranges[last + 1].first - ranges[last].second <= kLargestGap)
+      continue;
+    ask_for_huge_pages(ranges[first].first, ranges[last].second - ranges[first].first);
+    first = last + 1;
+  }
 }
 
 Backend::Backend(Device device, const Context& context) : device_(device), context_(context) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 
 #include "backend/cpu/float_mode.h"
 #include "backend/cuda/runtime.h"
@@ -15,6 +16,8 @@ constexpr std::size_t round_up(std::size_t size, std::size_t multiple) {
 
 /// Makes the first touch of a large, new block of host memory cheap, where the system allows.
 void ask_for_huge_pages(void* data, std::size_t bytes);
+/// The same for dense tensors that lie in one such block. Neighbours are taken together.
+void ask_for_huge_pages(std::span<const Tensor> tensors);
 
 /// While it lives, the device is current and the floating-point mode is the standard one.
 class Backend {

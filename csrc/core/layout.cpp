@@ -44,6 +44,15 @@ Tensor one_example(const Tensor& batch) {
   return example;
 }
 
+Tensor permuted(const Tensor& tensor, std::span<const std::int64_t> axes) {
+  Tensor seen = tensor;
+  for (std::size_t k = 0; k < axes.size(); ++k) {
+    seen.shape[k] = tensor.shape[axes[k]];
+    seen.strides[k] = tensor.strides[axes[k]];
+  }
+  return seen;
+}
+
 Tensor dense_like(const Tensor& like, DType dtype) {
   Tensor tensor = layout_of(dtype, like.shape, like.device);
   const AxisOrder order(like);

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <cstdlib>
+#include <span>
 #include <vector>
 
 #include "optimcore/tensor.h"
@@ -76,6 +77,14 @@ class AxisOrder {
 
 /// A view without its first axis, if it has one.
 Tensor one_example(const Tensor& batch);
+
+/// A view whose axis `k` is the tensor's `axes[k]`.
+Tensor permuted(const Tensor& tensor, std::span<const std::int64_t> axes);
+
+/// A dense tensor's memory, as a vector.
+inline Tensor flat(const Tensor& tensor) {
+  return view(tensor.data, tensor.dtype, {tensor.size()}, tensor.device);
+}
 
 /// A C-contiguous view without memory yet.
 inline Tensor layout_of(DType dtype, const Dims& shape, Device device = {}) {

@@ -1,4 +1,4 @@
-// All that a step asks of other ranks. Each collective runs in the order of the call's stream.
+// All that a step asks of other ranks. A parameter's `position` stands for the ranks that share it.
 #pragma once
 
 #include <span>
@@ -7,22 +7,15 @@
 
 namespace optimcore::detail {
 
-/// A tensor whose `axes`, a bit for each, are sharded as those of the parameter at `position` are.
-/// Both views are row-major, and `whole` has memory only on the rank that is its `owner`.
-struct Transfer {
+/// Doubles to add up, in place, over the ranks among which these `axes` of a parameter are cut.
+struct PartialSums {
   std::uint32_t position;
-  int owner;
-  std::uint64_t axes;
-  Tensor local, whole;
-  /// `local` is state and not scratch, so a skipped step must not scatter into it.
-  bool is_state = false;
+  std::uint64_t axes;  ///< A bit for each.
+  Tensor values;
 };
 
-enum class Collective : std::uint8_t {
-  gather,   ///< Copies all ranks' parts to the owners. All transfers have one `ShardGroup`.
-  scatter,  ///< The way back.
-  sum,      ///< Adds each `local` up, in place, over the ranks among which its `axes` are cut.
-};
+/// A transfer that has been started.
+enum class Transfer : std::uint32_t {};  // NOLINT(performance-enum-size): it has no enumerators.
 
 /// How the totals of a measuring pass are used.
 enum class Scope : std::uint8_t {
@@ -36,7 +29,7 @@ class Communicator {
 
   /// Whether any tensor of the call is only a part of a larger one.
   virtual bool has_shards() const = 0;
-  /// Whether `exchange` works.
+  /// Whether it can do more than `all_reduce`.
   virtual bool can_exchange() const { return true; }
   /// Whether the next collective's result is known already, so that the passes which lead up to it
   /// must be left out.
@@ -45,9 +38,26 @@ class Communicator {
   /// Called once a step has passed all checks, before it writes anything. It may still throw, or
   /// change the value that the step's `skip_if` points to.
   virtual void begin() {}
-  /// Combines each tensor's totals over its shards, in place.
+  /// Combines each tensor's totals over its shards, in place and in the order of the call's stream.
   virtual void all_reduce(const Totals& totals, Scope scope) = 0;
-  virtual void exchange(Collective /*collective*/, std::span<const Transfer> /*transfers*/) {}
+  virtual void add_up(std::span<const PartialSums> /*sums*/) {}
+
+  // A transfer starts after the stream's work so far and after all earlier transfers, and runs
+  // beside whatever comes next. Buffers are vectors of bytes.
+
+  /// Among a parameter's shards: part `k` of `send` goes to rank `k`, and part `k` of `receive`
+  /// comes from there. All parts have one size. It may overwrite `send`.
+  virtual Transfer all_to_all(std::uint32_t /*position*/, const Tensor& /*send*/,
+                              const Tensor& /*receive*/) {
+    return {};
+  }
+  /// Among its replicas, in place: `buffer` has a part of `sizes[k]` bytes from each rank `k`.
+  virtual Transfer all_gather(std::uint32_t /*position*/, const Tensor& /*buffer*/,
+                              std::span<const std::size_t> /*sizes*/) {
+    return {};
+  }
+  /// Has the call's stream wait for it.
+  virtual void wait(Transfer /*transfer*/) {}
 };
 
 /// The simplest form: a context's `reduce`, if it has one.

@@ -24,7 +24,7 @@ class Relay final : public Communicator {
   bool has_shards() const override { return true; }
   bool knows_next() const override { return next_ < known_; }
   void all_reduce(const Totals& totals, Scope scope) override;
-  void exchange(Collective collective, std::span<const Transfer> transfers) override;
+  void add_up(std::span<const PartialSums> sums) override;
 
  private:
   std::span<const Tensor> buffers_;

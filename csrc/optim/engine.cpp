@@ -66,10 +66,6 @@ void Engine::choose_slots(Checker& check, std::size_t position, std::uint32_t gr
   stale_ = true;
 }
 
-std::shared_ptr<const Slots> Engine::slots_for(const Hyperparameters& group, const Tensor& weight) {
-  return cache_.slots(*cache_.declaration(group.for_shape(weight.shape)), cache_.layout(weight));
-}
-
 void Engine::step(Checker& check, const StepOptions& options, const Context& context,
                   const Task& task) {
   if (!reuse_plan(check, options)) make_plan(check, options, task);

@@ -142,8 +142,6 @@ class Engine {
 
   /// Whether the last step had any state on the host.
   bool offloads() const { return offloads_; }
-  /// The state that a valid weight needs.
-  std::shared_ptr<const Slots> slots_for(const Hyperparameters& group, const Tensor& weight);
   StepStatistics statistics() const;
 
  private:

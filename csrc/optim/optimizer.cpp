@@ -3,7 +3,6 @@
 
 #include "core/backend.h"
 #include "core/layout.h"
-#include "optim/metadata_cache.h"
 #include "optim/public_state.h"
 #include "optim/rules/list.h"
 #include "optim/state/allocator.h"
@@ -29,41 +28,30 @@ Optimizer<Options>::Optimizer(std::span<const Tensor> weights, std::vector<Optio
   }
   detail::check_weights(check, weights);
   std::vector<detail::Hyperparameters> checked;
-  for (std::size_t g = 0; g < groups_.size(); ++g) {
+  for (std::size_t g = 0; g < groups_.size(); ++g)
     checked.emplace_back(schema, groups_[g]).validate(check, g);
-    checked[g].check_agreement(check, g, checked[0]);
-  }
 
-  detail::MetadataCache cache;
-  std::vector<std::shared_ptr<const detail::Slots>> slots;
-  slots.reserve(params_.size());
-  for (std::size_t i = 0; i < params_.size(); ++i) {
-    const detail::Hyperparameters& group = checked[membership[i]];
-    group.check_shape(check, i, weights[i].shape);
-    group.check_dtype(check, i, weights[i].dtype);
-    slots.push_back(cache.slots(*cache.declaration(group.for_shape(weights[i].shape)),
-                                cache.layout(weights[i])));
-  }
-  detail::PackedState state(detail::PackedState::Averages::packed);
+  detail::OwnedState state(detail::OwnedState::Averages::packed);
+  const auto added = state.prepare(check, weights, checked, membership);
+  // The public `StepOptions` has all groups' scalars in one tensor, which follows the slots.
   const std::int64_t scalars = std::ssize(checked[0].declaration().group_statistics);
   const Tensor shared =
       detail::layout_of(DType::float64, {std::ssize(groups_), scalars}, check.device());
-  const std::size_t own_bytes = state.bytes_for(slots),
-                    bytes = own_bytes + detail::bytes_of(shared);
+  const std::size_t bytes = added.bytes + detail::bytes_of(shared);
   const detail::Backend backend(check.device(), context_);
   memory_ = context_.allocate ? backend.allocate(bytes) : backend.allocate_lasting(bytes);
   block_ = view(memory_.get(), DType::int8, {static_cast<std::int64_t>(bytes)}, check.device());
-  const detail::PinnedBlock pinned = state.pinned_block_for(slots, check.device());
-  pinned_memory_ = pinned.memory;
-  pinned_block_ = pinned.tensor;
-  state.extend(slots, block_, pinned_block_);
+  pinned_memory_ = added.pinned.memory;
+  pinned_block_ = added.pinned.tensor;
+  state.extend(added, block_);
   for (std::size_t i = 0; i < params_.size(); ++i) {
     params_[i].step = static_cast<std::int64_t*>(state.tensor(i, 0).data);
-    for (std::size_t k = 1; k < slots[i]->size(); ++k)
-      detail::set_member(params_[i], (*slots[i])[k], state.tensor(i, k));
+    for (std::size_t k = 1; k < state.slots(i).size(); ++k)
+      detail::set_member(params_[i], state.slots(i)[k], state.tensor(i, k));
   }
   step_count_ = static_cast<std::int64_t*>(state.step_count().data);
-  if (scalars > 0) group_state_.emplace(shared).data = static_cast<char*>(block_.data) + own_bytes;
+  if (scalars > 0)
+    group_state_.emplace(shared).data = static_cast<char*>(block_.data) + added.bytes;
   reset();
 }
 

@@ -57,7 +57,7 @@ class Numpy:
 
 class Torch:
     name = "torch"
-    placement = staticmethod(_placement.for_core)
+    placement = staticmethod(lambda tensor: _placement.Placement.of_dtensor(tensor).for_core())
 
     def __init__(self) -> None:
         require_recent("optimcore", "torch")

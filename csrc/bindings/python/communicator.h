@@ -30,24 +30,43 @@ class PythonCommunicator final : public detail::Communicator {
               totals.combine == Totals::Combine::max, scope == detail::Scope::model);
   }
 
-  void exchange(detail::Collective collective,
-                std::span<const detail::Transfer> transfers) override {
-    if (transfers.empty()) return;
+  void add_up(std::span<const detail::PartialSums> sums) override {
+    if (sums.empty()) return;
     const WithGil gil;
     py::list listed;
-    for (const auto& [position, owner, axes, local, whole, is_state] : transfers) {
-      const auto ours = whole.data != nullptr ? std::optional(Buffer{{}, whole}) : std::nullopt;
-      listed.append(py::make_tuple(position, owner, axes, Buffer{{}, local}, ours, is_state));
-    }
-    constexpr std::array kMethods = {"gather", "scatter", "sum"};
-    call_with(object_.attr(kMethods.at(static_cast<std::size_t>(collective))), listed);
+    for (const auto& [position, axes, values] : sums)
+      listed.append(py::make_tuple(position, axes, Buffer{{}, values}));
+    call_with(object_.attr("add_up"), listed);
+  }
+
+  detail::Transfer all_to_all(std::uint32_t position, const Tensor& send,
+                              const Tensor& receive) override {
+    return start("all_to_all", position, Buffer{{}, send}, Buffer{{}, receive});
+  }
+
+  detail::Transfer all_gather(std::uint32_t position, const Tensor& buffer,
+                              std::span<const std::size_t> sizes) override {
+    return start("all_gather", position, Buffer{{}, buffer},
+                 std::vector(sizes.begin(), sizes.end()));
+  }
+
+  void wait(detail::Transfer transfer) override {
+    const WithGil gil;
+    call_with(waits_.at(static_cast<std::size_t>(transfer)));
   }
 
  private:
+  detail::Transfer start(const char* method, auto... arguments) {
+    const WithGil gil;
+    waits_.push_back(call_with(object_.attr(method), arguments...));
+    return static_cast<detail::Transfer>(waits_.size() - 1);
+  }
+
   const Call& call_;
   py::handle object_;
   const std::string& has_gradient_;
   bool has_shards_;
+  std::vector<py::object> waits_;  ///< A function for each transfer.
 };
 
 }  // namespace optimcore::bindings

@@ -1,7 +1,5 @@
 #include "bindings/python/engine_adapter.h"
 
-#include <pybind11/stl.h>
-
 #include "core/backend.h"
 
 namespace optimcore::bindings {
@@ -16,17 +14,6 @@ void EngineAdapter::read_and_bind(Call& call, CachedTensor& cached, py::handle a
   Tensor tensor;
   call.read(array, use, name, tensor);
   use == Use::read ? engine.bind_gradient(cached, tensor) : engine.bind(cached, tensor);
-}
-
-void EngineAdapter::set_placement(ParameterRecord& record, py::handle param) {
-  const ArrayKind& kind = kind_of(param);
-  if (!kind.is_dtensor()) return engine.set_placement(record, std::nullopt);
-  using Numbers = std::vector<std::int64_t>;
-  const auto [shape, offset, id, rank, size, cut_axes] =
-      call_with(kind.library.attr("placement"), param)
-          .cast<std::tuple<Numbers, Numbers, std::int64_t, int, int, std::uint64_t>>();
-  engine.set_placement(record,
-                       detail::Placement{Dims(shape), Dims(offset), {id, rank, size, cut_axes}});
 }
 
 /// Making an array is a good part of a small step, so a flag that is always false is reused. Users

@@ -1,6 +1,8 @@
 // Driving the engine with Python arrays, which the plain and the torch optimizers share.
 #pragma once
 
+#include <pybind11/stl.h>
+
 #include "bindings/python/hyperparameters.h"
 #include "optim/engine.h"
 
@@ -24,8 +26,10 @@ class EngineAdapter {
   /// The quick way, for a torch tensor whose layout is the cached one. False if it needs reading.
   bool rebind_torch(Call& call, CachedTensor& cached, py::handle array, Use use);
   void read_and_bind(Call& call, CachedTensor& cached, py::handle array, Use use, Name name);
-  /// Tells the engine which part of a DTensor `param` is, or that it is no DTensor.
-  void set_placement(ParameterRecord& record, py::handle param);
+  /// Takes a `Placement` that Python has made, or None.
+  void set_placement(ParameterRecord& record, const py::object& placement) {
+    engine.set_placement(record, placement.cast<std::optional<detail::Placement>>());
+  }
 
   /// Takes the step that the engine has been given. Answers with the norm, if any option needs it,
   /// and whether the step was skipped. `norm_dtype` is the widest that a weight is computed in.

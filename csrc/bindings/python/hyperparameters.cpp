@@ -22,11 +22,10 @@ struct FieldReader {
     value.reset();
     if (!given.is_none()) (*this)(value.emplace());
   }
-  void operator()(std::array<double, 2>& value) const {
-    value = read_pair(call.check(), given, name);
-  }
-  void operator()(std::array<double, 3>& value) const {
-    value = read_triple(call.check(), given, name);
+  template <std::size_t kCount>
+  void operator()(std::array<double, kCount>& value) const {
+    const char* wanted = kCount == 2 ? "a pair of numbers" : "three numbers";
+    read_numbers(call.check(), given, name, wanted, value);
   }
   void operator()(AdafactorEps& value) const {
     value = read_adafactor_eps(call.check(), given, name);
@@ -45,19 +44,6 @@ struct FieldReader {
   }
   void operator()(RowSplit& value) const { value = read_row_split(call.check(), given, name); }
 };
-
-/// Those where a statistic has length 1 for a weight of any shape.
-py::tuple summed_axes(const detail::StateSlot& slot) {
-  py::list axes;
-  if (slot.role != detail::Role::statistic || !slot.follows_weight()) return axes;
-  Dims twos = slot.layout.shape;
-  std::ranges::fill(twos, 2);
-  const Dims shape = slot.spec.shape(twos, slot.spec.shape_argument).value();
-  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
-    if (shape[axis] == 1) axes.append(axis);
-  }
-  return axes;
-}
 
 }  // namespace
 
@@ -114,15 +100,15 @@ py::list describe(const detail::Slots& slots) {
   for (const detail::StateSlot& slot : slots) {
     const detail::SlotSpec& spec = slot.spec;
     const DType asked = detail::dispatch_encoding(slot.asked, []<class E>(E) { return E::kDType; });
-    described.append(
-        py::make_tuple(spec.name, torch_key(slot),
-                       spec.is_count ? "count" : kRoles.at(static_cast<std::size_t>(slot.role)),
-                       detail::to_text(slot.layout.dtype), to_tuple(slot.layout.shape),
-                       strides_in_elements(slot.layout), spec.initial, spec.used_if.has_value(),
-                       detail::to_text(slot.asked == slot.encoding ? slot.layout.dtype : asked),
-                       spec.square, spec.from_first_step, spec.is_tied_to_count(),
-                       slot.role == detail::Role::moment ? detail::scales_name(slot.number) : "",
-                       slot.follows_weight(), summed_axes(slot), slot.is_offloaded));
+    described.append(py::make_tuple(
+        spec.name, torch_key(slot),
+        spec.is_count ? "count" : kRoles.at(static_cast<std::size_t>(slot.role)),
+        detail::to_text(slot.layout.dtype), to_tuple(slot.layout.shape),
+        strides_in_elements(slot.layout), spec.initial, spec.used_if.has_value(),
+        detail::to_text(slot.asked == slot.encoding ? slot.layout.dtype : asked), spec.square,
+        spec.from_first_step, spec.is_tied_to_count(),
+        slot.role == detail::Role::moment ? detail::scales_name(slot.number) : "",
+        slot.follows_weight(), to_tuple(detail::summed_axes(slot)), slot.is_offloaded));
   }
   return described;
 }

@@ -32,6 +32,7 @@ PYBIND11_MODULE(_core, module) {
     return std::pair(status.devices, status.problem);
   });
   bindings::bind_buffer(module);
+  bindings::bind_placement(module);
   bindings::bind_optimizer(module);
   bindings::bind_torch_optimizer(module);
   bindings::bind_backward(module);

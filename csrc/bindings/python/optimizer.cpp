@@ -29,45 +29,30 @@ class PlainOptimizer {
       return joined.path(leaf);
     });
     const std::vector<Tensor> weights = read_new_weights(call, part->leaves());
-    std::vector<Hyperparameters> added;
+    std::vector<Hyperparameters> read;
     for (const py::handle values : groups) {
-      const std::size_t g = groups_.size() + added.size();
-      added.push_back(checked_group(call, schema_, values,
-                                    detail::group_label(g, groups_.size() + groups.size()),
-                                    OtherKeys::refused));
-      added.back().check_agreement(call.check(), g, groups_.empty() ? added[0] : groups_[0]);
+      const std::size_t g = state_.group_count() + read.size();
+      const std::size_t label = detail::group_label(g, state_.group_count() + groups.size());
+      read.push_back(checked_group(call, schema_, values, label, OtherKeys::refused));
     }
-    std::vector<std::shared_ptr<const detail::Slots>> slots;
-    std::vector<Parameter> params;
+    const auto added = state_.prepare(call.check(), weights, std::move(read), membership);
+    std::vector<py::object> owners(weights.size());
     std::vector<Tensor> averaged, averages;
     for (std::size_t i = 0; i < weights.size(); ++i) {
-      const Hyperparameters& group = added.at(membership.at(i) - groups_.size());
-      group.check_shape(call.check(), params_.size() + i, weights[i].shape);
-      group.check_dtype(call.check(), params_.size() + i, weights[i].dtype);
-      const auto& last = slots.emplace_back(adapter_.engine.slots_for(group, weights[i]))->back();
-      params.push_back({membership[i], weights[i].dtype, {}});
+      const detail::StateSlot& last = added.slots[i]->back();
       if (last.role != Role::average) continue;
       const Result average = last.is_offloaded ? call.pinned(last.layout) : call.empty(last.layout);
-      params.back().average = average.array;
+      owners[i] = average.array;
       averaged.push_back(weights[i]);
       averages.push_back(average.tensor);
     }
-    for (std::size_t g = 0; schema_.has_group_state && g < added.size(); ++g) {
-      slots.push_back(std::make_shared<const detail::Slots>(
-          detail::group_slots_for(added[g].declaration(), call.device())));
-    }
-    const std::size_t bytes = state_.bytes_for(slots);
-    const Result block = call.empty(DType::int64, {static_cast<std::int64_t>(bytes / 8)});
-    const detail::PinnedBlock pinned = state_.pinned_block_for(slots, call.device());
+    const Result block = call.empty(DType::int64, {static_cast<std::int64_t>(added.bytes / 8)});
     call.run(
         [&](const Context& context) { start({&block.tensor, 1}, averaged, averages, context); });
 
-    state_.extend(std::span(slots).first(weights.size()), block.tensor, pinned.tensor,
-                  std::span(slots).subspan(weights.size()));
-    blocks_.push_back(block);
-    pinned_blocks_.push_back(pinned);
-    params_.insert(params_.end(), params.begin(), params.end());
-    groups_.insert(groups_.end(), added.begin(), added.end());
+    state_.extend(added, block.tensor);
+    blocks_.push_back(block.array);
+    averages_.insert(averages_.end(), owners.begin(), owners.end());
     tree_ ? tree_->append(*part) : void(tree_ = part);
   }
 
@@ -75,9 +60,9 @@ class PlainOptimizer {
   void check_group(const py::dict& values, std::size_t g) {
     Call call(schema_.name, paths_in(tree_.get()));
     anchor(call);
-    const std::size_t label = detail::group_label(g, groups_.size());
-    detail::check_state_suffices(call.check(), groups_.at(g),
-                                 checked_group(call, schema_, values, label, OtherKeys::refused));
+    const std::size_t label = detail::group_label(g, state_.group_count());
+    state_.check_suffices(call.check(), g,
+                          checked_group(call, schema_, values, label, OtherKeys::refused));
   }
 
   void check_shared(const py::dict& values) const {
@@ -95,7 +80,7 @@ class PlainOptimizer {
     call.expect(present.size());
     StepOptions options = mode ? StepOptions{} : read_shared(call.check(), shared);
     const bool measures = (options.max_grad_norm || options.skip_nonfinite) && grad_norm.is_none();
-    present.empty() ? anchor(call) : call.adopt(tree_->leaves()[0], device());
+    present.empty() ? anchor(call) : call.adopt(tree_->leaves()[0], state_.device());
 
     detail::Engine& engine = adapter_.engine;
     engine.begin();
@@ -109,10 +94,9 @@ class PlainOptimizer {
       const std::size_t label = detail::group_label(g, groups.size());
       return handles.emplace(g, engine.add_group(group, label)).first;
     };
-    for (std::size_t g = 0; schema_.has_group_state && g < groups_.size(); ++g) {
+    for (std::size_t g = 0; schema_.has_group_state && g < state_.group_count(); ++g) {
       add_group(g);
-      for (std::size_t k = 0; CachedTensor& cached : engine.group_state(g))
-        engine.bind(cached, state_.tensor(params_.size() + g, k++));
+      state_.bind_group(engine, g);
     }
     if (present.empty() && handles.empty()) engine.add_group(common);
     auto handle = handles.end();
@@ -120,11 +104,11 @@ class PlainOptimizer {
     std::size_t next = 0;
     for (const auto& [i, grad] : present) {
       while (measures && next++ < i) engine.select_idle(next - 1);
-      const std::size_t g = params_[i].group;
+      const std::size_t g = state_.group_of(i);
       if (handle == handles.end() || handle->first != g) handle = handles.find(g);
       if (handle == handles.end()) handle = add_group(g);
       select(call, i, grad, handle->second);
-      if (params_[i].dtype == DType::float64) norm_dtype = DType::float64;
+      if (state_.dtype_of(i) == DType::float64) norm_dtype = DType::float64;
     }
 
     if (!grad_scale.is_none()) options.grad_scale = read_scalar(call, grad_scale, {"grad_scale"});
@@ -139,9 +123,9 @@ class PlainOptimizer {
   py::object averages() const {
     Call call(schema_.name, paths_in(tree_.get()));
     anchor(call);
-    Leaves leaves(params_.size(), py::none());
-    for (std::size_t i = 0; i < params_.size(); ++i) {
-      const py::object& own = params_[i].average;
+    Leaves leaves(averages_.size(), py::none());
+    for (std::size_t i = 0; i < averages_.size(); ++i) {
+      const py::object& own = averages_[i];
       // A view, so that only its memory can be changed under us, and not its shape.
       if (own) leaves[i] = kind_of(own).first_class ? own[py::ellipsis()] : call.deliver({own, {}});
     }
@@ -162,16 +146,14 @@ class PlainOptimizer {
   void reset() const {
     Call call(schema_.name, paths_in(tree_.get()));
     anchor(call);
-    std::vector<Tensor> blocks, weights, averages;
-    for (const Result& block : blocks_) blocks.push_back(block.tensor);
-    for (const detail::PinnedBlock& block : pinned_blocks_) blocks.push_back(block.tensor);
-    for (std::size_t i = 0; i < params_.size(); ++i) {
-      if (!params_[i].average) continue;
+    std::vector<Tensor> weights, averages;
+    for (std::size_t i = 0; i < averages_.size(); ++i) {
+      if (!averages_[i]) continue;
       averages.push_back(state_tensor(call, i, state_.slots(i).size() - 1));
       call.read(tree_->leaves()[i], Use::read, {"params", i}, weights.emplace_back());
-      call.check().like({"params", i}, weights.back(), averages.back().shape, params_[i].dtype);
+      call.check().like({"params", i}, weights.back(), averages.back().shape, state_.dtype_of(i));
     }
-    call.run([&](const Context& context) { start(blocks, weights, averages, context); });
+    call.run([&](const Context& context) { start(state_.blocks(), weights, averages, context); });
   }
 
   /// Of the owners of state: the parameters, and then the groups if they have any.
@@ -179,9 +161,9 @@ class PlainOptimizer {
 
   /// An owner's path, and its slots.
   py::tuple slots(std::size_t i) const {
-    const std::string path = i < params_.size()
+    const std::string path = i < averages_.size()
                                  ? "params" + tree_->path(i)
-                                 : "groups[" + std::to_string(i - params_.size()) + "]";
+                                 : "groups[" + std::to_string(i - averages_.size()) + "]";
     return py::make_tuple(path, describe(state_.slots(i)));
   }
 
@@ -210,12 +192,6 @@ class PlainOptimizer {
   py::dict statistics() const { return adapter_.statistics(); }
 
  private:
-  struct Parameter {
-    std::size_t group;
-    DType dtype;         ///< What its state was made for.
-    py::object average;  ///< An array of its own, as users see it.
-  };
-
   static void start(std::span<const Tensor> blocks, std::span<const Tensor> weights,
                     std::span<const Tensor> averages, const Context& context) {
     detail::start_state(blocks, weights, averages, context);
@@ -231,8 +207,8 @@ class PlainOptimizer {
     };
     if (tree_) anchor(call);
     std::vector<Tensor> weights;
-    read_all(leaves, params_.size(), weights);
-    detail::check_weights(call.check(), weights, params_.size());
+    read_all(leaves, averages_.size(), weights);
+    detail::check_weights(call.check(), weights, averages_.size());
     // The old weights are looked at only if a new one lies where they were.
     const auto near_old = [&](const Tensor& w) { return memory_.touches(detail::interval_of(w)); };
     if (tree_ && std::ranges::any_of(weights, near_old)) {
@@ -250,25 +226,15 @@ class PlainOptimizer {
     const py::handle leaf = tree_->leaves()[i];
     ParameterRecord& record = adapter_.engine.record(i);
     adapter_.bind(call, record.weight, leaf, Use::write, {"params", i});
-    check_device(call, i, record.weight.layout->device);
-    if (const DType now = record.weight.layout->dtype; now != params_[i].dtype) {
-      call.check().fail<TypeError>(
-          {"params", i},
-          "must still be " + detail::to_text(params_[i].dtype) + ", got " + detail::to_text(now));
-    }
+    state_.check_weight(call.check(), i, *record.weight.layout);
     adapter_.bind(call, record.grad, grad, Use::read, {"grads", i});
     if (adapter_.engine.select(call.check(), i, group)) {
-      // An option that is switched off leaves a slot out for a while.
-      const detail::Slots& own = state_.slots(i);
-      for (std::size_t j = 0, k = 0; j < own.size() && k < record.state.size(); ++j) {
-        if (std::string_view(own[j].spec.name) != (*record.slots)[k].spec.name) continue;
-        if (own[j].role != Role::average)
-          adapter_.engine.bind(record.state[k], state_.tensor(i, j));
-        ++k;
-      }
-      adapter_.set_placement(record, leaf);
+      state_.bind(adapter_.engine, i);
+      adapter_.set_placement(record, kind_of(leaf).is_dtensor()
+                                         ? call_with(kind_of(leaf).library.attr("placement"), leaf)
+                                         : py::none());
     }
-    if (params_[i].average && record.slots->back().role == Role::average)
+    if (averages_[i] && record.slots->back().role == Role::average)
       adapter_.engine.bind(record.state.back(), state_tensor(call, i, state_.slots(i).size() - 1));
   }
 
@@ -276,13 +242,13 @@ class PlainOptimizer {
   Tensor state_tensor(Call& call, std::size_t i, std::size_t k) const {
     Tensor tensor = state_.tensor(i, k);
     if (state_.slots(i)[k].role != Role::average) return tensor;
-    const py::object& average = params_[i].average;
+    const py::object& average = averages_[i];
     if (!kind_of(average).first_class) return average.cast<const Buffer&>().tensor;
     Tensor now;
     read_array(average, kind_of(average), now, call.check(), {"params", i, "ema"});
     const Name name{"params", i, "ema"};
     const bool offloaded = state_.slots(i)[k].is_offloaded;
-    call.check().like(name, offloaded ? mapped(call.check(), name, now, device()) : now,
+    call.check().like(name, offloaded ? mapped(call.check(), name, now, state_.device()) : now,
                       tensor.shape, tensor.dtype);
     return now;
   }
@@ -292,26 +258,17 @@ class PlainOptimizer {
     Tensor first;
     call.read(tree_->leaves()[0], Use::measure, {"params", 0}, first);
     call.check().valid({"params", 0}, first);
-    check_device(call, 0, first.device);
-  }
-
-  Device device() const { return state_.step_count().device; }
-
-  void check_device(Call& call, std::size_t i, Device now) const {
-    if (now == device()) return;
-    call.check().fail({"params", i}, "must be on " + detail::to_text(device()) +
-                                         " with its state, got " + detail::to_text(now));
+    first.dtype = state_.dtype_of(0);  // Only a step minds if that has changed.
+    state_.check_weight(call.check(), 0, first);
   }
 
   const Schema& schema_;
   std::string grads_label_;
   std::shared_ptr<Tree> tree_;
-  std::vector<Parameter> params_;
-  std::vector<Hyperparameters> groups_;  ///< As they were when their state was made.
-  detail::IntervalSet memory_;           ///< Where the weights were when they were added.
-  detail::PackedState state_{detail::PackedState::Averages::apart};
-  std::vector<Result> blocks_;
-  std::vector<detail::PinnedBlock> pinned_blocks_;
+  detail::IntervalSet memory_;  ///< Where the weights were when they were added.
+  detail::OwnedState state_{detail::OwnedState::Averages::apart};
+  std::vector<py::object> blocks_;
+  std::vector<py::object> averages_;  ///< For each parameter: null, or an array as users see it.
   EngineAdapter adapter_;
 };
 

@@ -1,7 +1,5 @@
 // The adapter behind optimcore.torch. torch's own groups and state are read afresh at every step,
 // as users and libraries change them at will. The optimizer's lock admits one thread at a time.
-#include <pybind11/stl.h>
-
 #include "bindings/python/bind.h"
 #include "bindings/python/communicator.h"
 #include "bindings/python/engine_adapter.h"
@@ -32,13 +30,15 @@ bool is_in_reach(const Call& call, const std::optional<Scalar>& number) {
 class TorchOptimizer {
  public:
   /// `rule_of(group)` names each group's rule; if it is None, all follow `rule`. Messages name a
-  /// parameter by `path_of(groups, position)`. `as_real` views a complex tensor as pairs of reals.
+  /// parameter by `path_of(groups, position)`. `as_real` views a complex tensor as pairs of reals,
+  /// and `placement_of` gives a parameter's `Placement`, or None.
   TorchOptimizer(const std::string& rule, py::object rule_of, py::object path_of,
-                 py::object as_real)
+                 py::object as_real, py::object placement_of)
       : schema_(detail::schema_named(rule)),
         rule_of_(std::move(rule_of)),
         path_of_(std::move(path_of)),
-        as_real_(std::move(as_real)) {
+        as_real_(std::move(as_real)),
+        placement_of_(std::move(placement_of)) {
     const detail::StateDeclaration declaration = schema_.defaults().declaration();
     for (const detail::SlotSpec& spec : declaration.group_statistics)
       group_keys_.push_back(interned(spec.name));
@@ -332,7 +332,7 @@ class TorchOptimizer {
       for (const detail::StateSlot& slot : *record.slots) known.keys.push_back(torch_key(slot));
     }
     if (!known.fitted && !step.is_prepared) return false;
-    if (!known.fitted) adapter_.set_placement(record, param);
+    if (!known.fitted) adapter_.set_placement(record, call_with(placement_of_, param));
     known.fitted = true;
     return bind_state(step, position, param, record);
   }
@@ -361,7 +361,7 @@ class TorchOptimizer {
   }
 
   const Schema& schema_;
-  py::object rule_of_, path_of_, as_real_;
+  py::object rule_of_, path_of_, as_real_, placement_of_;
   py::handle params_key_ = interned("params"), grad_key_ = interned("grad"),
              initial_lr_key_ = interned("initial_lr");
   std::vector<py::handle> group_keys_;  ///< Of a group's statistics.
@@ -373,7 +373,7 @@ class TorchOptimizer {
 
 void bind_torch_optimizer(py::module_& module) {
   py::class_<TorchOptimizer>(module, "TorchOptimizer")
-      .def(py::init<const std::string&, py::object, py::object, py::object>())
+      .def(py::init<const std::string&, py::object, py::object, py::object, py::object>())
       .def("check", &TorchOptimizer::check)
       .def("check_weights", &TorchOptimizer::check_weights)
       .def("slots", &TorchOptimizer::slots)

@@ -50,15 +50,6 @@ py::tuple read_entries(const Checker& check, py::handle value, Name name, std::s
   return given;
 }
 
-template <std::size_t kCount>
-std::array<double, kCount> read_numbers(const Checker& check, py::handle value, Name name,
-                                        const char* wanted) {
-  const py::tuple given = read_entries(check, value, name, kCount, wanted);
-  std::array<double, kCount> numbers{};
-  for (std::size_t k = 0; k < kCount; ++k) numbers[k] = read_number(check, given[k], name);
-  return numbers;
-}
-
 template <class T, class Read>
 ShortList<T> read_list(const Checker& check, py::handle value, Name name, Read read) {
   const py::tuple given(py::reinterpret_borrow<py::object>(value));
@@ -96,12 +87,10 @@ Scalar read_scalar(Call& call, py::handle value, Name name) {
   return read_number(call.check(), value, name);
 }
 
-std::array<double, 2> read_pair(const Checker& check, py::handle value, Name name) {
-  return read_numbers<2>(check, value, name, "a pair of numbers");
-}
-
-std::array<double, 3> read_triple(const Checker& check, py::handle value, Name name) {
-  return read_numbers<3>(check, value, name, "three numbers");
+void read_numbers(const Checker& check, py::handle value, Name name, const char* wanted,
+                  std::span<double> numbers) {
+  const py::tuple given = read_entries(check, value, name, numbers.size(), wanted);
+  for (std::size_t k = 0; k < numbers.size(); ++k) numbers[k] = read_number(check, given[k], name);
 }
 
 AdafactorEps read_adafactor_eps(const Checker& check, py::handle value, Name name) {
@@ -117,7 +106,9 @@ NSCoefficients read_ns_coefficients(const Checker& check, py::handle value, Name
     return NSCoefficients::polar_express();
   }
   const auto read_triple = [&](py::handle triple) {
-    return read_numbers<3>(check, triple, name, "three numbers, or three for each step");
+    NSCoefficients::Triple numbers{};
+    read_numbers(check, triple, name, "three numbers, or three for each step", numbers);
+    return numbers;
   };
   if (!has_entries(value) || py::len(value) == 0 || !has_entries(value[py::int_(0)]))
     return {read_triple(value)};

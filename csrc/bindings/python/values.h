@@ -16,8 +16,9 @@ double read_number(const Checker& check, py::handle value, Name name);
 /// Leaves a floating-point value that is on the GPU there. The caller must hold `value`.
 Scalar read_scalar(Call& call, py::handle value, Name name);
 
-std::array<double, 2> read_pair(const Checker& check, py::handle value, Name name);
-std::array<double, 3> read_triple(const Checker& check, py::handle value, Name name);
+/// Fills `numbers` from a sequence. An error says that it must be what is `wanted`.
+void read_numbers(const Checker& check, py::handle value, Name name, const char* wanted,
+                  std::span<double> numbers);
 /// A pair, whose first may be None.
 AdafactorEps read_adafactor_eps(const Checker& check, py::handle value, Name name);
 /// "polar_express", three numbers, or a sequence with three for each step.

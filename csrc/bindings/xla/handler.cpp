@@ -8,12 +8,12 @@
 
 #include "backend/cpu/thread_pool_adapter.h"
 #include "bindings/python/bind.h"
-#include "bindings/xla/blas.h"
 #include "bindings/xla/frame.h"
 #include "core/backend.h"
 #include "core/check.h"
 #include "core/layout.h"
 #include "core/workspace.h"
+#include "products/fortran_blas.h"
 
 namespace optimcore::bindings {
 namespace {
@@ -107,7 +107,7 @@ auto make_handler() {
           ThreadPoolAdapter pool(
               [&](ThreadPoolAdapter::Task task) { threads.Schedule(std::move(task)); });
           Context context;
-          context.multiply = multiply_with_blas;
+          context.multiply = detail::multiply_with_blas;
           context.threads = static_cast<int>(
               std::clamp<std::int64_t>(threads.num_threads(), 1, detail::cpu::thread_count(0)));
           return run<kReplayable>(std::move(context), Device::cpu(), frame...);
@@ -159,7 +159,7 @@ void dry_run(const std::string& operation, const std::vector<Abstract>& in,
   Workspace workspace;
   workspace.contents().dry_run = true;
   frame.context.workspace = &workspace;
-  frame.context.multiply = multiply_with_blas;
+  frame.context.multiply = detail::multiply_with_blas;
   frame.context.name = [&](std::string_view list, std::size_t i) {
     return std::string(list) + (i < paths.size() ? paths[i] : "");
   };
@@ -178,8 +178,8 @@ void bind_xla_handlers(pybind11::module_& module) {
     return pybind11::capsule(reinterpret_cast<void*>(replayable ? with_scratch : plain));
   });
   module.def("xla_use_blas", [](const pybind11::capsule& sgemm, const pybind11::capsule& dgemm) {
-    gemm<double> = reinterpret_cast<Gemm<double>>(dgemm.get_pointer());
-    gemm<float> = reinterpret_cast<Gemm<float>>(sgemm.get_pointer());
+    detail::gemm<double> = reinterpret_cast<detail::Gemm<double>>(dgemm.get_pointer());
+    detail::gemm<float> = reinterpret_cast<detail::Gemm<float>>(sgemm.get_pointer());
   });
   module.def("xla_dry_run", &dry_run);
   module.def("require_floating",

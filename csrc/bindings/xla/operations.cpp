@@ -3,6 +3,7 @@
 
 #include "bindings/xla/frame.h"
 #include "core/check.h"
+#include "core/layout.h"
 #include "optim/state/recode.h"
 #include "optimcore/optimcore.h"
 
@@ -15,9 +16,8 @@ std::int64_t* counts_in(const Tensor& tensor) { return static_cast<std::int64_t*
 
 /// in: float32 values. out: their int8 codes, and the scales. integers: whether they are squares.
 void encode(Frame& f) {
-  const Tensor& scales = f.out.at(1);
-  const Tensor flat = view(scales.data, scales.dtype, {scales.size()}, scales.device);
-  detail::recode({f.in.at(0)}, {f.out.at(0), flat}, f.integers[0] != 0, f.context);
+  detail::recode({f.in.at(0)}, {f.out.at(0), detail::flat(f.out.at(1))}, f.integers[0] != 0,
+                 f.context);
 }
 
 /// integers: an encoded `UnitAxes`.

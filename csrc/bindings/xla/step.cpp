@@ -1,5 +1,4 @@
 // An optimizer's step as a call from XLA. optimcore/jax/_call.py writes what this reads.
-#include <algorithm>
 #include <utility>
 
 #include "bindings/xla/frame.h"
@@ -30,32 +29,7 @@ class Reader {
 
 /// How a rule sees a leaf: with its axes in another order, or if there are none as a vector.
 Tensor arranged(const Tensor& tensor, std::span<const std::int64_t> axes) {
-  if (axes.size() != tensor.shape.size())
-    return view(tensor.data, tensor.dtype, {tensor.size()}, tensor.device);
-  Tensor seen = tensor;
-  for (std::size_t k = 0; k < axes.size(); ++k) {
-    seen.shape[k] = tensor.shape[axes[k]];
-    seen.strides[k] = tensor.strides[axes[k]];
-  }
-  return seen;
-}
-
-/// XLA maps new memory for the updates at every step, and faulting it in page by page takes longer
-/// than the step. They lie in one block, so neighbours are taken together.
-void ask_for_huge_pages(std::span<const Tensor> updates) {
-  constexpr std::ptrdiff_t kLargestGap = 8 << 20;
-  std::vector<std::pair<char*, char*>> ranges;
-  for (const Tensor& update : updates) {
-    char* begin = static_cast<char*>(update.data);
-    ranges.emplace_back(begin, begin + detail::bytes_of(update));
-  }
-  std::ranges::sort(ranges);
-  for (std::size_t first = 0, last = 0; last < ranges.size(); ++last) {
-    if (last + 1 < ranges.size() && ranges[last + 1].first - ranges[last].second <= kLargestGap)
-      continue;
-    detail::ask_for_huge_pages(ranges[first].first, ranges[last].second - ranges[first].first);
-    first = last + 1;
-  }
+  return axes.size() == tensor.shape.size() ? detail::permuted(tensor, axes) : detail::flat(tensor);
 }
 
 /// in: the traced numbers (lr, the global norm, its limit, and then any options), the noise words,
@@ -95,7 +69,8 @@ class StepCall {
     Reader<Tensor> written(std::span(f_.out).subspan(updates.size()));
     if (f_.context.workspace == nullptr) {  // Otherwise it is a dry run.
       copy_unless_aliased(written.rest());
-      if (!numbers_.device.is_cuda()) ask_for_huge_pages(updates);
+      // XLA maps new memory for these at every step, and faulting it in outlasts the step.
+      if (!numbers_.device.is_cuda()) detail::ask_for_huge_pages(updates);
     }
     auto* counts = static_cast<std::int64_t*>(written.next().data);
     detail::Relay relay(written.take(relayed[0]), relayed[1], relayed[2], f_.context);
@@ -159,8 +134,8 @@ class StepCall {
     std::optional<detail::Placement> placement;
     if (!whole_shape.empty()) {
       // XLA knows which axes are cut, and the noise words have the true offset.
-      placement = {Dims(whole_shape), Dims(whole_shape), {.cut_axes = ~std::uint64_t{0}}};
-      std::ranges::fill(placement->offset, 0);
+      placement = detail::Placement::of(Dims(whole_shape), {}, {}, {});
+      placement->cut_axes = ~std::uint64_t{0};
     }
     engine_.set_placement(param, std::move(placement));
     engine_.select(check_, position, group);
@@ -171,7 +146,7 @@ class StepCall {
       Tensor tensor = written.next();
       // A statistic is stored with its axes in the order in which the rule sees them.
       if (slot.role == detail::Role::scales) {
-        tensor = view(tensor.data, tensor.dtype, {tensor.size()}, tensor.device);
+        tensor = detail::flat(tensor);
       } else if (slot.role != detail::Role::statistic || axes.size() != tensor.shape.size()) {
         tensor = arranged(tensor, axes);
       }

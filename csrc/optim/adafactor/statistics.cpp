@@ -89,8 +89,7 @@ void FactoredStatistics::add(const ParameterTensors& param, std::uint32_t index_
 
   s.row_variances = rows->data;
   const std::size_t row_axis = shape.size() - 2;
-  const std::uint64_t cut =
-      param.placement != nullptr ? param.placement->group.cut_axes >> row_axis : 0;
+  const std::uint64_t cut = param.placement != nullptr ? param.placement->cut_axes >> row_axis : 0;
   s.is_cut = cut != 0;
   if (s.is_cut) cuts_.push_back({entry, param.position, row_axis, cut});
   if (!s.is_cut && std::max(s.rows, s.columns) <= kTinySide) return;
@@ -166,14 +165,14 @@ void FactoredStatistics::sum_tiles(const Executor& executor) const {
 template <class SumsOf>
 void FactoredStatistics::add_up_shards(const Executor& executor, std::uint64_t axis,
                                        SumsOf sums_of) const {
-  std::vector<Transfer> sums;
+  std::vector<PartialSums> sums;
   for (const Cut& cut : cuts_) {
     if ((cut.axes & axis) == 0) continue;
     const std::span<double> own = sums_of(stacks_[cut.entry]);
     const Tensor local = view(own.data(), DType::float64, {std::ssize(own)}, executor.device());
-    sums.push_back({cut.position, 0, axis << cut.row_axis, local, {}});
+    sums.push_back({cut.position, axis << cut.row_axis, local});
   }
-  executor.communicator().exchange(Collective::sum, sums);
+  executor.communicator().add_up(sums);
 }
 
 }  // namespace optimcore::detail

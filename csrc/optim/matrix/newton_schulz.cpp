@@ -102,8 +102,7 @@ NewtonSchulz::NewtonSchulz(std::span<const MatrixKind> matrices,
     }
     for (std::size_t k = 0; k < stacks.size(); ++k) {
       for (std::int64_t i = 0; i < stacks[k].now.shape[0]; ++i)
-        ends_.push_back(
-            {slice(inputs[k].now, i), slice(stacks[k].now, i), slice(stacks[k].next, i)});
+        ends_.push_back({slice(inputs[k].now, i), slice(stacks[k].now, i)});
     }
     matrices = matrices.subspan(sharing);
   }

@@ -63,8 +63,6 @@ class NewtonSchulz {
   /// Each is a stack of one matrix. They may share memory.
   const Tensor& input(std::size_t matrix) const { return ends_[matrix][0]; }
   const Tensor& result(std::size_t matrix) const { return ends_[matrix][1]; }
-  /// Memory like the result's, which is free once the iteration has run.
-  const Tensor& spare(std::size_t matrix) const { return ends_[matrix][2]; }
 
   void follow_scratch(std::ptrdiff_t bytes);
   void run(const Executor& executor, const Multiplier& multiply) const;
@@ -88,7 +86,7 @@ class NewtonSchulz {
                       double next_scale);
 
   std::vector<Stage> stages_;
-  std::vector<std::array<Tensor, 3>> ends_;
+  std::vector<std::array<Tensor, 2>> ends_;
 };
 
 }  // namespace optimcore::detail

@@ -45,6 +45,11 @@ class Scratch {
   std::size_t bytes_ = 0;
 };
 
+/// The first address from `memory` on at which scratch can start.
+inline char* aligned(char* memory) {
+  return memory + -reinterpret_cast<std::uintptr_t>(memory) % Scratch::kAlignment;
+}
+
 /// Has a pointer into scratch follow that to another address.
 template <class T>
 void shift(T*& pointer, std::ptrdiff_t bytes) {

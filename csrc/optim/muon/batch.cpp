@@ -1,253 +1,235 @@
 #include "optim/muon/batch.h"
 
-#include "grad/clip_kernels.h"
-#include "grad/measuring.h"
-#include "optim/rule_tables.h"
+#include <numeric>
+#include <utility>
 
 namespace optimcore::detail {
 namespace {
 
-/// Calls `use(type_identity<Policy>)`.
-template <class Use>
-void with_policy(bool is_compressed, Use use) {
-  if (is_compressed) return use(std::type_identity<CompressedFor<Muon>>{});
-  use(std::type_identity<FullPrecision>{});
+using Phase = Copies::Phase;
+using Route = Pieces::Route;
+
+/// What a matrix and a block of a shard have in common: as a box in the shard, and in the matrix.
+std::optional<Shard::Block> overlap(const Box& matrix, Shard::Block block) {
+  for (std::size_t axis = 0; axis < matrix.shape.size(); ++axis) {
+    const std::int64_t start = block.in_whole.offset[axis];
+    const std::int64_t first = std::max(start, matrix.offset[axis]);
+    const std::int64_t end =
+        std::min(start + block.in_whole.shape[axis], matrix.offset[axis] + matrix.shape[axis]);
+    if (end <= first) return std::nullopt;
+    block.in_shard.offset[axis] += first - start;
+    block.in_whole.offset[axis] = first - matrix.offset[axis];
+    block.in_shard.shape[axis] = block.in_whole.shape[axis] = end - first;
+  }
+  return block;
 }
 
-/// The same memory, for a result.
-Tensor as_dtype(const Tensor& direction, DType dtype) {
-  return view(direction.data, dtype, direction.shape, direction.device);
+/// The factor on the learning rate, if all its matrices have the same. Applying that only to the
+/// weights spares the results a rounding.
+std::optional<double> common_lr_factor(const Job& job) {
+  const double first = job.matrices[0].lr_factor;
+  const auto same = std::ranges::count(job.matrices, first, &JobMatrix::lr_factor);
+  return same == std::ssize(job.matrices) ? std::optional(first) : std::nullopt;
 }
 
-/// A stack with a narrower dtype and the same strides in elements, at the start of its memory.
-Tensor narrowed(Tensor stack, DType dtype) {
-  for (std::int64_t& stride : stack.strides)
-    stride = stride / size_of(stack.dtype) * size_of(dtype);
-  stack.dtype = dtype;
-  return stack;
-}
-
-MatrixBox all_of(const Tensor& tensor) {
-  MatrixBox box{tensor.shape, tensor.shape, 0, 0, 0, 0};
-  std::fill_n(box.offset.begin(), box.offset.size(), 0);
-  return box;
-}
-
-std::ptrdiff_t distance(const Tensor& from, const Tensor& to) {
-  return static_cast<char*>(to.data) - static_cast<char*>(from.data);
+std::size_t sum_of_first(std::span<const std::size_t> sizes, std::size_t count) {
+  return std::reduce(sizes.begin(), sizes.begin() + count);
 }
 
 }  // namespace
 
-void MuonBatch::Pieces::add(const MuonParameter& param, const MatrixBox& box,
-                            const Tensor& direction, const Tensor& result, double lr_factor) {
-  std::array<Tensor, kStepOperands<Muon>> parts;
-  TensorList<kPieceOperands>::Operands operands{};
-  for (int k = 0; k < kStepOperands<Muon>; ++k) {
-    if (param.operands[k]) operands[k] = &(parts[k] = box.in(*param.operands[k]));
-  }
-  operands[kDirection] = &direction;
-  operands[kResult] = &result;
-  list.add(operands);
+MuonBatch::MuonBatch(const Schedule& schedule, const Team& team, const ScheduledBatch& batch,
+                     std::span<const Muon::Options> groups, char* scratch)
+    : schedule_(&schedule), team_(&team), batch_(&batch) {
+  const Device device = batch.jobs[0].param->weight().device;
+  const auto buffer = [&](std::size_t offset, std::size_t bytes) {
+    if (!team.has_buffers) return layout_of(DType::int8, {0}, device);
+    return view(scratch + offset, DType::int8, {static_cast<std::int64_t>(bytes)}, device);
+  };
+  const std::size_t shards = team.shards.size, us = team.replicas.rank;
+  directions_ = buffer(team.offsets.directions, shards * batch.inbound[us]);
+  received_ = buffer(team.offsets.received, shards * batch.inbound[us]);
+  gathered_ = buffer(team.offsets.gathered, sum_of_first(batch.gathered, batch.gathered.size()));
+  returned_ =
+      buffer(team.offsets.gathered + sum_of_first(batch.gathered, us), shards * batch.outbound[us]);
+  results_ = shards > 1 ? buffer(team.offsets.results, returned_.size()) : returned_;
 
-  const Tensor& momentum = *param.operands[kMoment];
-  const Placement place{param.whole_shape(), box.offset};
-  const ElementIndices indices = list_indices(parts[kWeight], &place, list.stride_table);
-  const std::int64_t first_block =
-      momentum.dtype == DType::int8 ? distance(momentum, parts[kMoment]) / kStateBlock : 0;
-  pieces.push_back({param.entry, indices.first, indices.strides_at, first_block, lr_factor, {}});
-  sources.emplace_back(&param, distance(*param.operands[kGrad], parts[kGrad]));
-  has_compressed_momentum |= size_of(momentum.dtype) < 4;
-  has_compressed_weights |= (size_of(param.weight().dtype) == 2 && operands[kMaster] == nullptr);
-}
-
-void MuonBatch::Pieces::add_staged(const MuonParameter& param, const Tensor& source,
-                                   const Tensor& direction) {
-  TensorList<kPieceOperands>::Operands operands = {&source, &source};
-  operands[kDirection] = &direction;
-  list.add(operands);
-  pieces.push_back({param.entry, 0, 0, 0, 1, {}});
-  sources.emplace_back(nullptr, 0);
-}
-
-void MuonBatch::Pieces::follow_scratch(std::ptrdiff_t bytes) {
-  for (std::size_t i = 0; i < sources.size(); ++i) {
-    for (int k = sources[i].first != nullptr ? kDirection : 0; k < kPieceOperands; ++k)
-      shift(list.entries[i].data[k], bytes);
+  Scratch for_iteration(device, scratch + team.offsets.iteration);
+  OwnMatrices own(schedule, team, batch, for_iteration);
+  iteration_ = std::move(own.iteration);
+  for (std::size_t j = 0; j < batch.jobs.size(); ++j) {
+    const Job& job = batch.jobs[j];
+    const Muon::Options& options = groups[job.param->group];
+    job.is_buffered ? add_buffered_part(job) : add_single_matrix(job, own.numbers[j], options);
+    if (job.is_buffered && job.owner == team.rank())
+      add_received(job, own.numbers[j], options, for_iteration);
+    if (team.has_buffers && job.param->row_statistics)
+      copies_.add(Phase::apply, job, *gathered_parcel(job).statistics, job.own_statistics());
   }
 }
 
-void MuonBatch::Pieces::plan(Executor& executor) {
-  if (pieces.empty()) return;
-  for (std::size_t i = 0; i < sources.size(); ++i) {
-    if (const auto [param, offset] = sources[i]; param != nullptr)
-      list.entries[i].data[kGrad] = static_cast<char*>(param->operands[kGrad]->data) + offset;
+Parcel MuonBatch::parcel_at(const Tensor& buffer, std::size_t offset, const Job& job, int shard,
+                            DType dtype) const {
+  Scratch memory(buffer.device, static_cast<char*>(buffer.data) + offset);
+  return job.parcel(shard, dtype, memory);
+}
+
+Parcel MuonBatch::gathered_parcel(const Job& job) const {
+  const int replica = job.owner / team_->shards.size, shard = job.owner % team_->shards.size;
+  const std::size_t part =
+      sum_of_first(batch_->gathered, replica) + shard * batch_->outbound[replica];
+  return parcel_at(gathered_, part + job.outbound_at, job, team_->shards.rank, job.result_dtype());
+}
+
+double MuonBatch::input_scale_of(const JobMatrix& matrix) const {
+  return input_scale(schedule_->iterations[matrix.kind.iteration]);
+}
+
+void MuonBatch::add_single_matrix(const Job& job, Numbers numbers, const Muon::Options& options) {
+  const JobMatrix& matrix = job.matrices[0];
+  if (numbers.empty())
+    return pieces_.add(job, Route::nowhere, nullptr, gathered_parcel(job).values, matrix.lr_factor);
+  const Tensor weight = job.box.in(job.param->weight());
+  const Tensor input = matrix.stored.shaped_like(weight, matrix.box, iteration_.input(numbers[0]));
+  Tensor result = matrix.stored.shaped_like(weight, matrix.box, iteration_.result(numbers[0]));
+  if (job.param->row_statistics)
+    add_row_scaling(job, matrix, numbers[0], *job.param->row_statistics, options);
+  if (team_->has_buffers) {
+    const Parcel out = gathered_parcel(job);
+    copies_.add(Phase::hand_back, job, std::exchange(result, out.values), out.values);
+    if (out.statistics) copies_.add(Phase::hand_back, job, job.own_statistics(), *out.statistics);
   }
-  executor.stage(on_device, pieces);
-  with_policy(has_compressed_momentum, [&]<class Policy>(std::type_identity<Policy>) {
-    executor.plan_map<WriteDirection<Policy>>(write, list);
-  });
-  with_policy(has_compressed_weights, [&]<class Policy>(std::type_identity<Policy>) {
-    executor.plan_map<ApplyResult<Policy>>(
-        apply, list, [&](std::size_t i) { return sources[i].first != nullptr; });
-  });
+  pieces_.add(job, Route::iteration, &input, result, matrix.lr_factor);
+  pieces_.end_matrix(1, input_scale_of(matrix));
 }
 
-PieceTables MuonBatch::Pieces::tables(const PrepareStep<Muon>& prepared) const {
-  return {on_device,
-          write.stride_table,
-          prepared.params,
-          prepared.groups.options,
-          prepared.coefficients,
-          prepared.compressed};
-}
-
-void MuonBatch::Pieces::write_directions(const Executor& executor, const PieceTables& tables,
-                                         const double* normalizers) const {
-  with_policy(has_compressed_momentum, [&]<class Policy>(std::type_identity<Policy>) {
-    executor.map(WriteDirection<Policy>{{{}, tables, normalizers}}, write, Order::backwards);
-  });
-}
-
-void MuonBatch::Pieces::apply_results(const Executor& executor, const PieceTables& tables) const {
-  with_policy(has_compressed_weights, [&]<class Policy>(std::type_identity<Policy>) {
-    executor.map(ApplyResult<Policy>{{{}, tables}}, apply, Order::backwards);
-  });
-}
-
-MuonBatch::MuonBatch(const ScheduledBatch& scheduled, std::span<const Iteration> iterations,
-                     std::span<const Muon::Options> groups, Scratch scratch)
-    : dtype_(scheduled.dtype), result_dtype_(product_dtype(dtype_, scratch.device())) {
-  std::vector<Staging> stagings;
-  for (const StagedParameter& staged : scheduled.staged) {
-    const MuonParameter& param = *staged.param;
-    const Staging& own = stagings.emplace_back(staged.take_scratch(groups[param.group], scratch));
-    const Tensor result = as_dtype(own.local, result_dtype_);
-    if (result.size() > 0) staged_.add(param, all_of(result), own.local, result, 1);
-    if (!staged.owner) continue;
-    const int owner = *staged.owner;
-    constexpr std::uint64_t kAllAxes = ~std::uint64_t{0};
-    gathers_.push_back({param.position, owner, kAllAxes, own.local, own.whole});
-    scatters_.push_back(
-        {param.position, owner, kAllAxes, result, as_dtype(own.whole, result_dtype_)});
-    if (!own.row_statistics) continue;
-    const Muon::Options& options = groups[param.group];
-    const std::uint64_t rows = std::uint64_t{1} << Muon::row_axis(options);
-    const std::uint64_t axes = options.transposed ? ~rows : 2 * rows - 1;
-    gathers_.push_back(
-        {param.position, owner, axes, *param.row_statistics, *own.row_statistics, true});
-    scatters_.push_back(gathers_.back());
+void MuonBatch::add_buffered_part(const Job& job) {
+  const int replica = job.owner / team_->shards.size, shard = job.owner % team_->shards.size;
+  std::optional<Parcel> out;
+  if (replica == team_->replicas.rank) {
+    out = parcel_at(directions_, shard * batch_->inbound[replica] + job.inbound_at, job,
+                    team_->shards.rank, job.direction_dtype());
+    if (out->statistics) copies_.add(Phase::send, job, job.own_statistics(), *out->statistics);
   }
-
-  std::vector<MatrixKind> kinds(scheduled.matrices.size());
-  std::ranges::transform(scheduled.matrices, kinds.begin(), &ScheduledMatrix::kind);
-  iteration_ = NewtonSchulz(kinds, iterations, dtype_, scratch);
-  for (std::size_t i = 0; i < kinds.size(); ++i) {
-    const ScheduledMatrix& matrix = scheduled.matrices[i];
-    add_matrix(matrix, i, matrix.staged ? &stagings[*matrix.staged] : nullptr,
-               groups[matrix.param->group]);
-    matrices_.pieces.back().input_scale = input_scale(iterations[matrix.kind.iteration]);
-  }
+  const Tensor result = gathered_parcel(job).values;
+  if (result.size() == 0) return;
+  pieces_.add(job, out ? Route::buffer : Route::nowhere, out ? &out->values : nullptr, result,
+              common_lr_factor(job).value_or(1));
 }
 
-void MuonBatch::add_matrix(const ScheduledMatrix& matrix, std::size_t number,
-                           const Staging* staging, const Muon::Options& options) {
-  const auto& [param, staged, box, stored, kind] = matrix;
-  const Tensor source = box.in(staging != nullptr ? staging->whole : param->weight());
-  const Tensor direction = stored.shaped_like(source, box, iteration_.input(number));
-  const Tensor result = stored.shaped_like(source, box, iteration_.result(number));
-  const double lr_factor = Muon::lr_factor(options, box.rows, box.columns);
-  if (staging == nullptr && dtype_ == result_dtype_) {
-    matrices_.add(*param, box, direction, result, lr_factor);
-  } else if (staging == nullptr) {
-    const Tensor copy =
-        stored.shaped_like(source, box, narrowed(iteration_.spare(number), result_dtype_));
-    matrices_.add(*param, box, direction, copy, lr_factor);
-    returns_.add({&result, &copy});
-    return_factors_.push_back(1);
-  } else {
-    matrices_.add_staged(*param, source, direction);
-    const Tensor destination = box.in(as_dtype(staging->whole, result_dtype_));
-    returns_.add({&result, &destination});
-    return_factors_.push_back(lr_factor);
+void MuonBatch::add_received(const Job& job, Numbers numbers, const Muon::Options& options,
+                             Scratch& scratch) {
+  struct Peer {
+    Shard shard;
+    Parcel in, out;
+  };
+  const int us = team_->replicas.rank;
+  std::optional<Tensor> statistics;
+  if (job.param->row_statistics) statistics = job.whole_statistics(scratch);
+  std::vector<Peer> peers;
+  for (int k = 0; k < team_->shards.size; ++k) {
+    peers.push_back({job.shard(k),
+                     parcel_at(received_, k * batch_->inbound[us] + job.inbound_at, job, k,
+                               job.direction_dtype()),
+                     parcel_at(results_, k * batch_->outbound[us] + job.outbound_at, job, k,
+                               job.result_dtype())});
+    if (!statistics) continue;
+    for (const auto& [in_shard, in_whole] : job.shard(k, true).blocks) {
+      const Tensor whole = in_whole.in(*statistics);
+      copies_.add(Phase::receive, job, in_shard.in(*peers[k].in.statistics), whole);
+      copies_.add(Phase::hand_back, job, whole, in_shard.in(*peers[k].out.statistics));
+    }
   }
 
-  if (!param->row_statistics) return;
-  const Tensor& statistics =
-      *(staging != nullptr ? staging->row_statistics : param->row_statistics);
-  const Tensor& x = iteration_.result(number);
-  rows_.list.add({&x}, AxisOrder(x), {stored.rows, stored.columns},
-                 stored.is_transposed != options.transposed);
-  rows_.pieces.push_back(
-      {param->entry, 0, 0, 0, 1, static_cast<double*>(statistics.data) + box.first_output});
-  rows_.in_scratch.push_back(statistics.data != param->row_statistics->data);
+  const bool has_common_factor = common_lr_factor(job).has_value();
+  for (std::size_t m = 0; m < numbers.size(); ++m) {
+    const JobMatrix& matrix = job.matrices[m];
+    Tensor layout = layout_of(job.dtype, job.whole_shape);
+    layout.shape = matrix.box.shape;
+    const Tensor input =
+        matrix.stored.shaped_like(layout, matrix.box, iteration_.input(numbers[m]));
+    const Tensor result =
+        matrix.stored.shaped_like(layout, matrix.box, iteration_.result(numbers[m]));
+    std::uint32_t fragments = 0;
+    for (const Peer& peer : peers) {
+      for (const Shard::Block& block : peer.shard.blocks) {
+        const std::optional<Shard::Block> common = overlap(matrix.box, block);
+        if (!common) continue;
+        const auto& [in_shard, in_matrix] = *common;
+        pieces_.add_fragment(job, in_shard.in(peer.in.values), in_matrix.in(input));
+        copies_.add(Phase::hand_back, job, in_matrix.in(result), in_shard.in(peer.out.values),
+                    has_common_factor ? 1 : matrix.lr_factor);
+        ++fragments;
+      }
+    }
+    pieces_.end_matrix(fragments, input_scale_of(matrix));
+    if (statistics) add_row_scaling(job, matrix, numbers[m], *statistics, options);
+  }
 }
 
-void MuonBatch::follow_scratch(std::ptrdiff_t bytes) {
+void MuonBatch::add_row_scaling(const Job& job, const JobMatrix& matrix, std::size_t number,
+                                const Tensor& statistics, const Muon::Options& options) {
+  rows_.add(job, iteration_.result(number), matrix.stored.is_transposed != options.transposed,
+            static_cast<double*>(statistics.data) + matrix.box.first_output);
+}
+
+void MuonBatch::follow(const ScratchMove& move) {
+  const auto bytes = static_cast<std::ptrdiff_t>(move.to - move.from);
   iteration_.follow_scratch(bytes);
-  staged_.follow_scratch(bytes);
-  matrices_.follow_scratch(bytes);
-  for (TensorList<kPair>* list : {&returns_, &rows_.list.work}) {
-    for (TensorEntry<kPair>& entry : list->entries) {
-      for (char*& data : entry.data) shift(data, bytes);
-    }
-  }
-  for (std::size_t i = 0; i < rows_.pieces.size(); ++i) {
-    if (rows_.in_scratch[i]) shift(rows_.pieces[i].row_statistics, bytes);
-  }
-  for (std::size_t i = 0; i < gathers_.size(); ++i) {
-    for (Transfer* transfer : {&gathers_[i], &scatters_[i]}) {
-      shift(transfer->whole.data, bytes);
-      if (!transfer->is_state) shift(transfer->local.data, bytes);
-    }
-  }
+  for (Tensor* buffer : {&directions_, &received_, &results_, &returned_, &gathered_})
+    shift(buffer->data, bytes);
+  pieces_.follow(move);
+  copies_.follow(move);
+  rows_.follow(move);
 }
 
 void MuonBatch::plan(Executor& executor, const Checker& check) {
-  multiplier_.emplace(check, executor, dtype_);
-  staged_.plan(executor);
-  matrices_.plan(executor);
-  executor.plan_reduce<MeasureDirection<FullPrecision>>(measure_, sums_, matrices_.list);
-  if (!return_factors_.empty()) {
-    executor.plan_map<Scale>(return_pass_, returns_);
-    executor.stage(return_factors_on_device_, return_factors_);
-  }
-  if (rows_.pieces.empty()) return;
-  executor.stage(rows_.on_device, rows_.pieces);
-  executor.plan_units(rows_.find, rows_.list, FindRowFactors::kSums);
-  executor.plan_reduce<MeasureScaledRows>(rows_.measure, rows_.sums, rows_.list.work);
-  executor.plan_map<ScaleRows>(rows_.scale, rows_.list.work);
-  reserve_per_unit(executor, rows_.factors, rows_.list.work, rows_.list.units);
+  multiplier_.emplace(check, executor, team_->dtype);
+  pieces_.plan(executor);
+  copies_.plan(executor);
+  rows_.plan(executor);
 }
 
-void MuonBatch::run(Executor& executor, const PrepareStep<Muon>& prepared) const {
-  const PieceTables staged = staged_.tables(prepared), matrices = matrices_.tables(prepared);
-  staged_.write_directions(executor, staged, nullptr);
-  if (!gathers_.empty()) executor.communicator().exchange(Collective::gather, gathers_);
+void MuonBatch::send(const Executor& executor, const Prepared& prepared) {
+  pieces_.advance(executor, prepared, Route::buffer);
+  copies_.run(executor, prepared, Phase::send);
+  if (team_->shards.size == 1 || directions_.size() == 0) return;
+  pending_ =
+      executor.communicator().all_to_all(batch_->jobs[0].param->position, directions_, received_);
+}
 
+void MuonBatch::receive(const Executor& executor, const Prepared& prepared) {
+  wait(executor);
+  copies_.run(executor, prepared, Phase::receive);
+  pieces_.advance(executor, prepared, Route::iteration);
+}
+
+void MuonBatch::iterate(const Executor& executor, const Prepared& prepared) const {
   // Only the CPU knows by now that a step is skipped. A GPU multiplies what scratch holds.
-  if (!matrices_.pieces.empty() && (executor.is_cuda() || !matrices.is_idle(0))) {
-    with_policy(matrices_.has_compressed_momentum, [&]<class Policy>(std::type_identity<Policy>) {
-      executor.reduce_locally(MeasureDirection<Policy>{{{}, matrices}}, measure_, sums_);
-    });
-    executor.decide(FindNormalizers{{}, matrices, sums_.per_entry}, nullptr, measure_.entry_count);
-    matrices_.write_directions(executor, matrices, sums_.per_entry);
-    iteration_.run(executor, *multiplier_);
-    if (!rows_.pieces.empty()) scale_rows(executor, matrices);
-    executor.map(Scale{{}, {return_factors_on_device_}, false}, return_pass_, Order::forwards);
-    matrices_.apply_results(executor, matrices);
-  }
-
-  if (!scatters_.empty()) executor.communicator().exchange(Collective::scatter, scatters_);
-  staged_.apply_results(executor, staged);
+  if (!executor.is_cuda() && prepared.coefficients[batch_->jobs[0].param->entry].idle) return;
+  iteration_.run(executor, *multiplier_);
+  rows_.run(executor, prepared);
 }
 
-void MuonBatch::scale_rows(const Executor& executor, PieceTables tables) const {
-  tables.pieces = rows_.on_device;
-  const UnitKernel rows{{}, rows_.find.matrices, rows_.factors};
-  executor.reduce_units(FindRowFactors{{}, tables, rows.matrices, rows_.factors}, rows_.find);
-  executor.reduce_locally(MeasureScaledRows{rows}, rows_.measure, rows_.sums);
-  executor.map(ScaleRows{rows, rows_.sums.per_entry}, rows_.scale, Order::backwards);
+void MuonBatch::hand_back(const Executor& executor, const Prepared& prepared) {
+  copies_.run(executor, prepared, Phase::hand_back);
+  const std::uint32_t position = batch_->jobs[0].param->position;
+  if (team_->shards.size > 1 && results_.size() > 0)
+    pending_ = executor.communicator().all_to_all(position, results_, returned_);
+  if (team_->replicas.size > 1)
+    pending_ = executor.communicator().all_gather(position, gathered_, batch_->gathered);
+  pieces_.advance(executor, prepared, Route::nowhere);
+}
+
+void MuonBatch::apply(const Executor& executor, const Prepared& prepared) {
+  wait(executor);
+  copies_.run(executor, prepared, Phase::apply);
+  pieces_.apply_results(executor, prepared);
+}
+
+void MuonBatch::wait(const Executor& executor) {
+  if (const auto transfer = std::exchange(pending_, std::nullopt))
+    executor.communicator().wait(*transfer);
 }
 
 }  // namespace optimcore::detail

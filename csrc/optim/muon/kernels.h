@@ -1,5 +1,5 @@
-// Muon's passes around its products. An entry is a *piece* of a parameter: one of its matrices, or
-// all of it if it is staged (optim/muon/schedule.h).
+// Muon's passes around its products. An entry is a *piece*: this rank's part of a job
+// (optim/muon/jobs.h), or a fragment of a matrix in a buffer.
 #pragma once
 
 #include "grad/unit_kernels.h"
@@ -14,12 +14,14 @@ inline constexpr int kResult = kDirection + 1;
 inline constexpr int kPieceOperands = kResult + 1;
 
 struct Piece {
-  std::uint32_t param;             ///< Its entry in the tables of `PrepareStep`.
-  std::uint32_t first_index;       ///< For rounding noise, from the parameter's own.
-  std::uint32_t index_strides_at;  ///< In the pieces' stride table, or zero.
-  std::int64_t first_block;        ///< Of int8 momentum.
-  double lr_factor;
-  double* row_statistics;
+  std::uint32_t param;                 ///< Its entry in the tables of `PrepareStep`.
+  std::uint32_t first_index = 0;       ///< For rounding noise, from the parameter's own.
+  std::uint32_t index_strides_at = 0;  ///< In the pieces' stride table, or zero.
+  std::int64_t first_block = 0;        ///< Of int8 momentum.
+  double lr_factor = 1;
+  double* row_statistics = nullptr;
+  // For a piece of the iteration's input: all pieces of its matrix, and that one's scale.
+  std::uint32_t first_of_matrix = 0, count_in_matrix = 0;
   double input_scale = 1;  ///< See optim/matrix/newton_schulz.h.
 };
 
@@ -104,25 +106,30 @@ struct MeasureDirection : PieceKernel<Policy> {
   }
 };
 
-/// Replaces each of those sums by its normaliser.
+/// Adds up those sums for each piece's matrix, and finds its normaliser.
 struct FindNormalizers : Decision {
   PieceTables tables;
-  double* sums;
+  const double* sums;
+  double* normalizers;
 
   OPTIMCORE_DEVICE_INLINE void operator()(double /*total*/, std::uint32_t entry) const {
-    sums[entry] =
-        tables.pieces[entry].input_scale * Muon::normalizer(tables.options(entry), sums[entry]);
+    const Piece& piece = tables.pieces[entry];
+    double squares = 0;
+    for (std::uint32_t k = 0; k < piece.count_in_matrix; ++k)
+      squares += sums[piece.first_of_matrix + k];
+    normalizers[entry] = piece.input_scale * Muon::normalizer(tables.options(entry), squares);
   }
 };
 
-/// Moves the momentum, and writes the direction.
+/// Moves the momentum, and writes the direction if that has a place.
 template <class Policy>
 struct WriteDirection : PieceKernel<Policy> {
   template <class At, class Constants>
   OPTIMCORE_DEVICE_INLINE void operator()(const At& at, const Constants& c) const {
     const auto stored = c.storage.on(at);
     auto moments = load_moments<Muon>(stored);
-    store(at, kDirection, c.normalizer.times(this->direction(stored, moments, c)));
+    const auto x = this->direction(stored, moments, c);
+    if (at.has(kDirection)) store(at, kDirection, c.normalizer.times(x));
     store_moments<Muon>(stored, moments);
   }
 };
@@ -149,6 +156,25 @@ struct ApplyResult : PieceKernel<Policy> {
     if constexpr (!kIsDouble<At>) return at.read_half(kResult);
 #endif
     return at.read(kResult);
+  }
+};
+
+/// Copies the first operand to the second, times its `lr_factor`. A skipped step copies nothing, as
+/// another rank may have sent dummy data.
+struct CopyPiece : Kernel {
+  static constexpr int kOperands = kPair;
+
+  PieceTables tables;
+
+  OPTIMCORE_DEVICE_INLINE bool idle(std::uint32_t entry) const { return tables.is_idle(entry); }
+
+  template <class T>
+  OPTIMCORE_DEVICE_INLINE T constants(std::uint32_t entry) const {
+    return static_cast<T>(tables.pieces[entry].lr_factor);
+  }
+  template <class At, class T>
+  OPTIMCORE_DEVICE_INLINE void operator()(const At& at, T factor) const {
+    store(at, 1, factor * load(at, 0));
   }
 };
 
@@ -217,6 +243,7 @@ struct ScaleRows : UnitKernel {
   OPTIMCORE_MAP(WriteDirection<CompressedFor<Muon>>)      \
   OPTIMCORE_MAP(ApplyResult<FullPrecision>)               \
   OPTIMCORE_MAP(ApplyResult<CompressedFor<Muon>>)         \
+  OPTIMCORE_MAP(CopyPiece)                                \
   OPTIMCORE_REDUCE_UNITS(FindRowFactors)                  \
   OPTIMCORE_REDUCE(MeasureScaledRows)                     \
   OPTIMCORE_MAP(ScaleRows)

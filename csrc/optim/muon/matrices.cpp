@@ -27,13 +27,6 @@ std::string Muon::misfit(const Options& o, const Dims& shape) {
                         : "adds up to " + std::to_string(total));
 }
 
-Tensor MatrixBox::in(Tensor tensor) const {
-  for (std::size_t axis = 0; axis < shape.size(); ++axis)
-    tensor.data = static_cast<char*>(tensor.data) + offset[axis] * tensor.strides[axis];
-  tensor.shape = shape;
-  return tensor;
-}
-
 std::vector<MatrixBox> matrices_in(const Dims& shape, const Muon::Options& options) {
   const auto row_axis = static_cast<int>(Muon::row_axis(options));
   const auto product = [](const std::int64_t* begin, const std::int64_t* end) {
@@ -45,8 +38,7 @@ std::vector<MatrixBox> matrices_in(const Dims& shape, const Muon::Options& optio
   std::vector<std::int64_t> parts(split.sizes.begin(), split.sizes.end());
   if (parts.empty()) parts.assign(split.equal_parts, shape[output_axis] / split.equal_parts);
 
-  MatrixBox box{shape, shape, row_axis, 0, 0, 0, options.transposed && options.normuon_beta};
-  std::fill_n(box.offset.begin(), shape.size(), 0);
+  MatrixBox box{Box::all_of(shape), row_axis, 0, 0, 0, options.transposed && options.normuon_beta};
   std::fill_n(box.shape.begin(), row_axis, 1);
   std::vector<MatrixBox> boxes;
   for (std::int64_t i = 0; i < product(shape.begin(), shape.begin() + row_axis); ++i) {

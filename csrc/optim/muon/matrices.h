@@ -3,23 +3,20 @@
 
 #include <vector>
 
+#include "distributed/placement.h"
 #include "optim/rules/muon.h"
 
 namespace optimcore::detail {
 
 /// One matrix, as a box in its tensor. It keeps the tensor's rank, with 1 for each batch axis.
-struct MatrixBox {
-  Dims offset, shape;
+struct MatrixBox : Box {
   int row_axis;
   std::int64_t rows, columns;
   /// Its outputs are its rows, or its columns if the weight is `transposed`. They are counted
   /// through all of the tensor's matrices.
   std::int64_t first_output;
   /// NorMuon has a statistic for each column, so the columns must stay in row-major order.
-  bool keeps_column_order = false;
-
-  /// The same part of any tensor of that shape.
-  Tensor in(Tensor tensor) const;
+  bool keeps_column_order;
 };
 
 /// `shape` must suit the options. An empty tensor has no matrices.

@@ -1,69 +1,64 @@
-// Dividing a step's matrices into batches that fit the scratch memory, and among ranks.
+// Dividing a step's jobs among ranks, and into batches that fit the scratch memory.
 //
-// Most matrices go straight from their parameter to the products, and back. A parameter is
-// *staged* if its matrices cannot be stepped one by one: they are cut across ranks, or they share
-// blocks of int8 momentum. Its whole direction is then written to scratch and, if it is a shard,
-// gathered on one rank, which is its owner. The result takes the same way back.
+// A buffered direction goes to its owner in an all-to-all among the shards, and another brings the
+// result back. An all-gather then hands results to the replicas. So a buffer of the first kind has
+// an equal part for each shard, and one of the second kind a part for each replica.
 #pragma once
 
-#include "distributed/placement.h"
-#include "optim/matrix/newton_schulz.h"
-#include "optim/muon/kernels.h"
-#include "optim/muon/matrices.h"
-#include "optim/rules/muon.h"
+#include "optim/muon/jobs.h"
 
 namespace optimcore::detail {
 
-struct MuonParameter {
-  std::uint32_t entry, position, group;
-  std::array<std::optional<Tensor>, kStepOperands<Muon>> operands;
-  std::optional<Tensor> row_statistics;
-  std::optional<Placement> placement;
-
-  const Tensor& weight() const { return *operands[kWeight]; }
-  const Dims& whole_shape() const { return placement ? placement->whole_shape : weight().shape; }
-};
-
-/// A staged parameter's scratch.
-struct Staging {
-  /// The direction. `whole` is `local` unless ranks exchange it, and only the owner has memory.
-  Tensor local, whole;
-  std::optional<Tensor> row_statistics;  ///< Of the whole.
-};
-
-struct StagedParameter {
-  const MuonParameter* param;
-  std::optional<int> owner;  ///< Set if ranks exchange it.
-
-  bool is_ours() const { return !owner || *owner == param->placement->group.rank; }
-  Staging take_scratch(const Muon::Options& options, Scratch& scratch) const;
-};
-
-struct ScheduledMatrix {
-  const MuonParameter* param;
-  std::optional<std::size_t> staged;  ///< Its parameter's place among the batch's staged ones.
-  MatrixBox box;
-  StoredMatrix stored;
-  MatrixKind kind;
+/// A size or an offset for each region of scratch.
+struct Regions {
+  std::size_t directions = 0;  ///< On their way to their owners.
+  std::size_t received = 0;    ///< Those of the jobs that this rank owns.
+  std::size_t results = 0;     ///< On their way back from this rank.
+  std::size_t gathered = 0;    ///< This rank's part of all results.
+  std::size_t iteration = 0;
 };
 
 struct ScheduledBatch {
+  std::vector<Job> jobs;
+  // Bytes, for each replica: of a shard's part in the two all-to-alls, and of the replica's own
+  // part in the all-gather.
+  std::vector<std::size_t> inbound, outbound, gathered;
+};
+
+/// The jobs that the same ranks share. Its batches take turns in one set of regions.
+struct Team {
   DType dtype;  ///< Of its products.
-  std::vector<StagedParameter> staged = {};
-  std::vector<ScheduledMatrix> matrices = {};  ///< Sorted by kind.
-  std::size_t bytes = 0;
+  RankGroup shards, replicas;
+  /// Otherwise weights take their results straight from the iteration.
+  bool has_buffers;
+  std::vector<ScheduledBatch> batches = {};
+  Regions offsets = {};
+
+  int rank() const { return replicas.rank * shards.size + shards.rank; }
 };
 
 struct Schedule {
   std::vector<Iteration> iterations;
-  std::vector<ScheduledBatch> batches;
+  std::vector<Team> teams;
+  std::size_t bytes = 0;  ///< Of scratch.
 };
 
-/// All ranks that share a parameter come to the same owner for it, and the same batches.
-Schedule make_schedule(std::span<const MuonParameter> params,
-                       std::span<const Muon::Options> groups);
+/// All ranks that share a parameter come to the same owners and the same batches for it. Unless
+/// `replicas_divide` the work, each does all of it.
+Schedule make_schedule(std::span<const MuonParameter> params, std::span<const Muon::Options> groups,
+                       bool replicas_divide);
 
 /// Whether a schedule for one holds for the other.
 bool have_same_schedule(const Muon::Options& a, const Muon::Options& b);
+
+/// The iteration for all matrices that one rank owns in a batch.
+struct OwnMatrices {
+  NewtonSchulz iteration;
+  /// Each job's matrices' numbers in the iteration. There are none for another rank's job.
+  std::vector<std::vector<std::size_t>> numbers;
+
+  OwnMatrices(const Schedule& schedule, const Team& team, const ScheduledBatch& batch,
+              Scratch& scratch);
+};
 
 }  // namespace optimcore::detail

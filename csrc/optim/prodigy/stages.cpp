@@ -86,7 +86,7 @@ class ProdigyStages final : public ElementwiseStages<Rule> {
 
   static void check_sliceable(const ParameterTensors& param, const Tensor& tensor) {
     const Name name{"params", param.position};
-    if (param.placement != nullptr && param.placement->group.cut_axes != 0)
+    if (param.placement != nullptr && param.placement->cut_axes != 0)
       param.check.fail(name, "is a shard, so slice_p must be 1");
     if (tensor.size() > 0 && !is_row_major(tensor))
       param.check.fail(name, "and its gradient must be contiguous and row-major, or slice_p be 1");

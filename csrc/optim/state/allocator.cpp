@@ -20,8 +20,9 @@ void check_weights(Checker& check, std::span<const Tensor> weights, std::size_t 
   aliasing.check_disjoint();
 }
 
-void check_state_suffices(const Checker& check, const Hyperparameters& made,
-                          const Hyperparameters& now) {
+void OwnedState::check_suffices(const Checker& check, std::size_t g,
+                                const Hyperparameters& now) const {
+  const Hyperparameters& made = options_.at(g);
   const StateDeclaration had = made.declaration();
   for (const Field& field : made.schema().fields) {
     if (field.type == Field::Type::number || field.type == Field::Type::optional_number) continue;
@@ -44,48 +45,91 @@ void check_state_suffices(const Checker& check, const Hyperparameters& made,
                                  "', which was not created: make a new optimizer");
 }
 
-std::size_t PackedState::room(const StateSlot& slot) const {
+std::size_t OwnedState::room(const StateSlot& slot) const {
   if (slot.role == Role::average && averages_ == Averages::apart) return 0;
   return round_up(bytes_of(slot.layout), kSlotAlignment);
 }
 
-std::size_t PackedState::room(SlotLists slots, bool offloaded) const {
-  std::size_t bytes = 0;
-  for (const auto& own : slots) {
-    for (const StateSlot& slot : *own) bytes += slot.is_offloaded == offloaded ? room(slot) : 0;
+OwnedState::Addition OwnedState::prepare(Checker& check, std::span<const Tensor> weights,
+                                         std::vector<Hyperparameters> groups,
+                                         std::span<const std::size_t> membership) {
+  Addition added{std::move(groups), {membership.begin(), membership.end()}, {}, {}, 0, {}};
+  for (std::size_t g = 0; g < added.groups.size(); ++g) {
+    added.groups[g].check_agreement(check, options_.size() + g,
+                                    options_.empty() ? added.groups[0] : options_[0]);
   }
-  return bytes;
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    const Hyperparameters& group = added.groups.at(membership[i] - options_.size());
+    group.check_shape(check, params_.size() + i, weights[i].shape);
+    group.check_dtype(check, params_.size() + i, weights[i].dtype);
+    added.dtypes.push_back(weights[i].dtype);
+    added.slots.push_back(cache_.slots(*cache_.declaration(group.for_shape(weights[i].shape)),
+                                       cache_.layout(weights[i])));
+  }
+  for (const Hyperparameters& group : added.groups) {
+    if (!group.schema().has_group_state) continue;
+    added.slots.push_back(
+        std::make_shared<const Slots>(group_slots_for(group.declaration(), check.device())));
+  }
+  std::size_t on_host = 0;
+  added.bytes = 2 * kSlotAlignment;  // For aligning the start, and for the step count.
+  for (const auto& own : added.slots) {
+    for (const StateSlot& slot : *own) (slot.is_offloaded ? on_host : added.bytes) += room(slot);
+  }
+  if (on_host > 0) added.pinned.memory = allocate_pinned(on_host, check.device());
+  added.pinned.tensor =
+      view(added.pinned.memory.get(), DType::int8, {static_cast<std::int64_t>(on_host)});
+  return added;
 }
 
-std::size_t PackedState::bytes_for(SlotLists slots) const {
-  return room(slots, false) +
-         2 * kSlotAlignment;  // For aligning the start, and for the step count.
-}
-
-PinnedBlock PackedState::pinned_block_for(SlotLists slots, Device gpu) const {
-  const std::size_t bytes = room(slots, true);
-  const std::shared_ptr<void> memory = bytes > 0 ? allocate_pinned(bytes, gpu) : nullptr;
-  return {memory, view(memory.get(), DType::int8, {static_cast<std::int64_t>(bytes)})};
-}
-
-void PackedState::extend(SlotLists params, const Tensor& block, const Tensor& pinned,
-                         SlotLists groups) {
+void OwnedState::extend(const Addition& added, const Tensor& block) {
   char* next = static_cast<char*>(block.data);
   next += -reinterpret_cast<std::uintptr_t>(next) % kSlotAlignment;
   if (params_.empty()) step_count_ = view(next, DType::int64, {}, block.device);
-  std::array places = {next + kSlotAlignment, static_cast<char*>(pinned.data)};
+  std::array places = {next + kSlotAlignment, static_cast<char*>(added.pinned.tensor.data)};
   // In the order in which a step checks them, which keeps its aliasing check cheap.
-  const auto place = [&](SlotLists lists, std::vector<Placed>& owners) {
-    for (const auto& own : lists) {
-      owners.push_back({own, places});
-      for (const StateSlot& slot : *own) places[slot.is_offloaded] += room(slot);
+  for (std::size_t i = 0; i < added.slots.size(); ++i) {
+    if (i < added.dtypes.size()) {
+      params_.push_back({added.slots[i], places, added.membership[i], added.dtypes[i]});
+    } else {
+      groups_.push_back({added.slots[i], places});
     }
-  };
-  place(params, params_);
-  place(groups, groups_);
+    for (const StateSlot& slot : *added.slots[i]) places[slot.is_offloaded] += room(slot);
+  }
+  options_.insert(options_.end(), added.groups.begin(), added.groups.end());
+  blocks_.insert(blocks_.end(), {block, added.pinned.tensor});
+  pinned_memory_.push_back(added.pinned.memory);
 }
 
-Tensor PackedState::tensor(std::size_t position, std::size_t k) const {
+void OwnedState::check_weight(const Checker& check, std::size_t position,
+                              const Tensor& weight) const {
+  const Name name{"params", position};
+  if (weight.device != device()) {
+    check.fail(
+        name, "must be on " + to_text(device()) + " with its state, got " + to_text(weight.device));
+  }
+  if (const DType made = dtype_of(position); weight.dtype != made)
+    check.fail<TypeError>(name,
+                          "must still be " + to_text(made) + ", got " + to_text(weight.dtype));
+}
+
+void OwnedState::bind(Engine& engine, std::size_t position) const {
+  ParameterRecord& record = engine.record(position);
+  const Slots& own = slots(position);
+  // An option that is switched off leaves a slot out for a while.
+  for (std::size_t j = 0, k = 0; j < own.size() && k < record.state.size(); ++j) {
+    if (std::string_view(own[j].spec.name) != (*record.slots)[k].spec.name) continue;
+    if (own[j].role != Role::average) engine.bind(record.state[k], tensor(position, j));
+    ++k;
+  }
+}
+
+void OwnedState::bind_group(Engine& engine, std::size_t g) const {
+  for (std::size_t k = 0; CachedTensor& cached : engine.group_state(g))
+    engine.bind(cached, tensor(params_.size() + g, k++));
+}
+
+Tensor OwnedState::tensor(std::size_t position, std::size_t k) const {
   const Slots& own = slots(position);
   Tensor tensor = own.at(k).layout;
   char* data = placed(position).data[own[k].is_offloaded];

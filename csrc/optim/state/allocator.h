@@ -4,62 +4,84 @@
 #include <memory>
 #include <span>
 
-#include "core/aliasing.h"
-#include "optim/schema.h"
+#include "optim/engine.h"
 
 namespace optimcore::detail {
 
 /// Refuses weights that no step could take. `first` is the position of the first, for messages.
 void check_weights(Checker& check, std::span<const Tensor> weights, std::size_t first = 0);
 
-/// Refuses options that need other state than that which was made for `made`. A number may switch
-/// a slot off, as a momentum of 0 does, and later on again.
-void check_state_suffices(const Checker& check, const Hyperparameters& made,
-                          const Hyperparameters& now);
-
 struct PinnedBlock {
   std::shared_ptr<void> memory;
   Tensor tensor;
 };
 
-class PackedState {
+class OwnedState {
  public:
   /// Users see the averages, so a front end may give those memory of their own.
   enum class Averages : std::uint8_t { packed, apart };
 
-  explicit PackedState(Averages averages) : averages_(averages) {}
+  explicit OwnedState(Averages averages) : averages_(averages) {}
 
-  using SlotLists = std::span<const std::shared_ptr<const Slots>>;
+  /// More parameters and their new groups, which have been checked and lack only device memory.
+  struct Addition {
+    std::vector<Hyperparameters> groups;
+    std::vector<std::size_t> membership;
+    std::vector<DType> dtypes;
+    /// For each parameter, and then for each group if the rule keeps any state for those.
+    std::vector<std::shared_ptr<const Slots>> slots;
+    std::size_t bytes = 0;  ///< A multiple of 8.
+    PinnedBlock pinned;     ///< It has no memory unless some slot is offloaded.
+  };
 
-  /// The size of the block that `extend` needs for all these slots: a multiple of 8.
-  std::size_t bytes_for(SlotLists slots) const;
-  /// Allocates the block for those of them that are offloaded. It has no memory if none is.
-  PinnedBlock pinned_block_for(SlotLists slots, Device gpu) const;
-  /// Places the state of more parameters and groups in those blocks, which must outlive this.
-  void extend(SlotLists params, const Tensor& block, const Tensor& pinned, SlotLists groups = {});
+  /// `membership` counts among all groups, and names only the new ones.
+  Addition prepare(Checker& check, std::span<const Tensor> weights,
+                   std::vector<Hyperparameters> groups, std::span<const std::size_t> membership);
+  /// `block` has the addition's `bytes`, and must outlive this.
+  void extend(const Addition& addition, const Tensor& block);
 
-  /// Positions count through all parameters, and then all groups.
+  /// Refuses options that need other state than that which was made for group `g`. A number may
+  /// switch a slot off, as a momentum of 0 does, and later on again.
+  void check_suffices(const Checker& check, std::size_t g, const Hyperparameters& now) const;
+  /// Refuses a weight that has left its state's device, or changed its dtype.
+  void check_weight(const Checker& check, std::size_t position, const Tensor& weight) const;
+  /// Binds the slots that the engine has just chosen for a parameter, but for its average.
+  void bind(Engine& engine, std::size_t position) const;
+  void bind_group(Engine& engine, std::size_t g) const;
+
+  std::size_t group_count() const { return options_.size(); }
+  std::size_t group_of(std::size_t position) const { return params_[position].group; }
+  DType dtype_of(std::size_t position) const { return params_[position].dtype; }
+  /// Positions count through all parameters, and then all groups that have state.
   std::size_t size() const { return params_.size() + groups_.size(); }
   const Slots& slots(std::size_t position) const { return *placed(position).slots; }
   /// The tensor for slot `k`. An average that is kept apart has no memory here.
   Tensor tensor(std::size_t position, std::size_t k) const;
   /// The count of the optimizer's own steps.
   const Tensor& step_count() const { return step_count_; }
+  Device device() const { return step_count_.device; }
+  /// All memory, for `start_state`.
+  const std::vector<Tensor>& blocks() const { return blocks_; }
 
  private:
   struct Placed {
     std::shared_ptr<const Slots> slots;
     std::array<char*, 2> data;  ///< By whether a slot is offloaded.
+    std::size_t group = 0;
+    DType dtype = {};  ///< Of the weight that it was made for.
   };
 
   const Placed& placed(std::size_t position) const {
     return position < params_.size() ? params_[position] : groups_.at(position - params_.size());
   }
   std::size_t room(const StateSlot& slot) const;
-  std::size_t room(SlotLists slots, bool offloaded) const;
 
   Averages averages_;
+  MetadataCache cache_;
+  std::vector<Hyperparameters> options_;  ///< As they were when their state was made.
   std::vector<Placed> params_, groups_;
+  std::vector<Tensor> blocks_;
+  std::vector<std::shared_ptr<void>> pinned_memory_;
   Tensor step_count_;
 };
 

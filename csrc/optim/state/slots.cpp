@@ -78,6 +78,18 @@ Slots slots_for(const StateDeclaration& declaration, const Tensor& weight) {
   return slots;
 }
 
+Dims summed_axes(const StateSlot& slot) {
+  if (slot.role != Role::statistic || !slot.follows_weight()) return {};
+  Dims twos = slot.layout.shape;
+  std::ranges::fill(twos, 2);
+  const Dims shape = slot.spec.shape(twos, slot.spec.shape_argument).value();
+  std::vector<std::int64_t> axes;
+  for (std::int64_t axis = 0; axis < std::ssize(shape); ++axis) {
+    if (shape[axis] == 1) axes.push_back(axis);
+  }
+  return Dims(axes);
+}
+
 Slots group_slots_for(const StateDeclaration& declaration, Device device) {
   Slots slots;
   for (SlotSpec spec : declaration.group_statistics) {

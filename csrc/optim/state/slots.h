@@ -99,6 +99,10 @@ using Slots = std::vector<StateSlot>;
 Slots slots_for(const StateDeclaration& declaration, const Tensor& weight);
 Slots group_slots_for(const StateDeclaration& declaration, Device device);
 
+/// The axes along which a statistic that follows its weight has length 1, whatever that one's
+/// shape.
+Dims summed_axes(const StateSlot& slot);
+
 /// The name of the scales of moment `number`.
 const char* scales_name(int number);
 

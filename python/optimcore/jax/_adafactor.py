@@ -4,13 +4,13 @@ import math
 import operator
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import jax.numpy as jnp
 
 from .._types import Array, Number, Tree
 from . import _ffi
-from ._arguments import first_moment, is_off, mapped, transformation
+from ._arguments import Common, first_moment, is_off, mapped, transformation, with_common
 from ._call import Call, Sums
 from ._leaves import Layout, Leaf
 from ._sharding import Axes, mesh_axes
@@ -49,6 +49,7 @@ def _choose(least_length: float, _: Tree, flat: _ffi.Flat) -> list[Choice]:
     return [choice(getattr(weight, "shape", ())) for weight in flat.leaves]
 
 
+@with_common
 def adafactor(
     learning_rate: Any = None,
     min_dim_size_to_factor: int = 128,
@@ -62,13 +63,7 @@ def adafactor(
     eps: Number = 1e-30,
     factored: bool = True,
     weight_decay_mask: Any = None,
-    *,
-    max_grad_norm: Number | None = None,
-    skip_nonfinite: bool = False,
-    weight_update: str = "stochastic",
-    state_dtype: Any = "float32",
-    seed: int | None = None,
-    ema_decay: Number | None = None,
+    **common: Unpack[Common],
 ) -> Transformation:
     """`optax.adafactor`."""
     _ffi.static("adafactor: min_dim_size_to_factor", min_dim_size_to_factor)

@@ -1,10 +1,10 @@
 """The Adam family, with optax's arguments."""
 
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 from .._types import Number
-from ._arguments import adam_options, transformation
+from ._arguments import Common, adam_options, transformation, with_common
 from ._step import Rule, Transformation
 
 
@@ -15,6 +15,7 @@ def _make(
     return transformation(rule.lower(), given, Rule(rule, given["learning_rate"], options))
 
 
+@with_common
 def adam(
     learning_rate: Any,
     b1: Number = 0.9,
@@ -24,17 +25,13 @@ def adam(
     mu_dtype: Any = None,
     *,
     nesterov: bool = False,
-    max_grad_norm: Number | None = None,
-    skip_nonfinite: bool = False,
-    weight_update: str = "stochastic",
-    state_dtype: Any = "float32",
-    seed: int | None = None,
-    ema_decay: Number | None = None,
+    **common: Unpack[Common],
 ) -> Transformation:
     """`optax.adam`."""
     return _make("Adam", locals())
 
 
+@with_common
 def adamw(
     learning_rate: Any,
     b1: Number = 0.9,
@@ -46,12 +43,7 @@ def adamw(
     mask: Any = None,
     *,
     nesterov: bool = False,
-    max_grad_norm: Number | None = None,
-    skip_nonfinite: bool = False,
-    weight_update: str = "stochastic",
-    state_dtype: Any = "float32",
-    seed: int | None = None,
-    ema_decay: Number | None = None,
+    **common: Unpack[Common],
 ) -> Transformation:
     """`optax.adamw`."""
     return _make("AdamW", locals())
@@ -63,6 +55,7 @@ nadamw = partial(adamw, nesterov=True)
 nadamw.__doc__ = "`optax.nadamw`."
 
 
+@with_common
 def radam(
     learning_rate: Any,
     b1: Number = 0.9,
@@ -72,17 +65,13 @@ def radam(
     threshold: Number = 5.0,
     *,
     nesterov: bool = False,
-    max_grad_norm: Number | None = None,
-    skip_nonfinite: bool = False,
-    weight_update: str = "stochastic",
-    state_dtype: Any = "float32",
-    seed: int | None = None,
-    ema_decay: Number | None = None,
+    **common: Unpack[Common],
 ) -> Transformation:
     """`optax.radam`."""
     return _make("RAdam", locals(), {"optax.is_on": True, "optax.threshold": threshold})
 
 
+@with_common
 def lamb(
     learning_rate: Any,
     b1: Number = 0.9,
@@ -91,18 +80,13 @@ def lamb(
     eps_root: Number = 0.0,
     weight_decay: Any = 0.0,
     mask: Any = None,
-    *,
-    max_grad_norm: Number | None = None,
-    skip_nonfinite: bool = False,
-    weight_update: str = "stochastic",
-    state_dtype: Any = "float32",
-    seed: int | None = None,
-    ema_decay: Number | None = None,
+    **common: Unpack[Common],
 ) -> Transformation:
     """`optax.lamb`."""
     return _make("LAMB", locals(), {"max_trust_ratio": None})
 
 
+@with_common
 def lion(
     learning_rate: Any,
     b1: Number = 0.9,
@@ -110,13 +94,7 @@ def lion(
     mu_dtype: Any = None,
     weight_decay: Any = 1e-3,
     mask: Any = None,
-    *,
-    max_grad_norm: Number | None = None,
-    skip_nonfinite: bool = False,
-    weight_update: str = "stochastic",
-    state_dtype: Any = "float32",
-    seed: int | None = None,
-    ema_decay: Number | None = None,
+    **common: Unpack[Common],
 ) -> Transformation:
     """`optax.lion`."""
     return _make("Lion", locals())

@@ -1,18 +1,41 @@
 """From optax's arguments to the core's options."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypedDict, TypeVar, cast
 
 import jax.numpy as jnp
 
+from .._types import Number
+from ..optim.options import gather, with_keywords
 from ._groups import is_traced
 from ._step import Chooser, Optimizer, Rule, Transformation
 
+_Maker = TypeVar("_Maker", bound=Callable[..., Transformation])
+
+
+class Common(TypedDict, total=False):
+    """The keywords that every optimizer takes."""
+
+    max_grad_norm: Number | None
+    skip_nonfinite: bool
+    weight_update: str
+    state_dtype: Any
+    seed: int | None
+    ema_decay: Number | None
+
+
+_DEFAULTS: dict[str, Any] = dict.fromkeys(Common.__annotations__)
+_DEFAULTS |= {"skip_nonfinite": False, "weight_update": "stochastic", "state_dtype": "float32"}
 _MASKED: dict[str, dict[str, Any]] = {
     "mask": {"weight_decay": 0},
     "weight_decay_mask": {"weight_decay": 0},
     "trust_ratio_mask": {"adapt": "never"},
 }
+
+
+def with_common(make: _Maker) -> _Maker:
+    """`optax.inject_hyperparams` must find those keywords in the function's signature."""
+    return cast(_Maker, with_keywords(make, _DEFAULTS))
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
@@ -47,6 +70,7 @@ def transformation(
     where: str, given: dict[str, Any], *rules: Rule, choose: Chooser | None = None
 ) -> Transformation:
     """`given` is the `locals()` of an optimizer's function, for the arguments that all share."""
+    given = gather(where, given | {"options": given["common"]}, _DEFAULTS)
     state_dtype = given["state_dtype"]
     storage = {
         "weight_update": given["weight_update"],

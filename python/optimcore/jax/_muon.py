@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import numpy as np
@@ -12,7 +12,7 @@ from optax.contrib import MuonDimensionNumbers
 from .. import _core
 from .._types import Array, Number, Tree
 from . import _ffi
-from ._arguments import adam_options, first_moment, transformation
+from ._arguments import Common, adam_options, first_moment, transformation, with_common
 from ._call import Call, Operands, Shared
 from ._leaves import Layout, Leaf, per_leaf
 from ._sharding import Axes, Names, mesh_axes
@@ -129,6 +129,7 @@ def _use_blas() -> None:
     _core.xla_use_blas(*(cython_blas.__pyx_capi__[name] for name in ("sgemm", "dgemm")))
 
 
+@with_common
 def muon(
     learning_rate: Any,
     ns_coeffs: Any = _STANDARD,
@@ -149,12 +150,7 @@ def muon(
     adam_learning_rate: Any = None,
     muon_weight_dimension_numbers: Any = None,
     consistent_rms: Number | None = None,
-    max_grad_norm: Number | None = None,
-    skip_nonfinite: bool = False,
-    weight_update: str = "stochastic",
-    state_dtype: Any = "float32",
-    seed: int | None = None,
-    ema_decay: Number | None = None,
+    **common: Unpack[Common],
 ) -> Transformation:
     """`optax.contrib.muon`, without `adaptive` and with its default `preconditioning` only."""
     if adaptive or preconditioning != "frobenius":

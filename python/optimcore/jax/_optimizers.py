@@ -1,9 +1,9 @@
 """SGD, LARS, RMSprop and Adagrad, with optax's arguments."""
 
-from typing import Any
+from typing import Any, Unpack
 
 from .._types import Number
-from ._arguments import first_moment, is_off, transformation
+from ._arguments import Common, first_moment, is_off, transformation, with_common
 from ._step import Rule, Transformation
 
 
@@ -11,18 +11,13 @@ def _momentum(momentum: Any, nesterov: bool, nesterov_name: str = "nesterov") ->
     return {"momentum": 0} if is_off(momentum) else {"momentum": momentum, nesterov_name: nesterov}
 
 
+@with_common
 def sgd(
     learning_rate: Any,
     momentum: Number | None = None,
     nesterov: bool = False,
     accumulator_dtype: Any = None,
-    *,
-    max_grad_norm: Number | None = None,
-    skip_nonfinite: bool = False,
-    weight_update: str = "stochastic",
-    state_dtype: Any = "float32",
-    seed: int | None = None,
-    ema_decay: Number | None = None,
+    **common: Unpack[Common],
 ) -> Transformation:
     """`optax.sgd`."""
     options = _momentum(momentum, nesterov)
@@ -30,6 +25,7 @@ def sgd(
     return transformation("sgd", locals(), Rule("SGD", learning_rate, options))
 
 
+@with_common
 def lars(
     learning_rate: Any,
     weight_decay: Any = 0.0,
@@ -39,13 +35,7 @@ def lars(
     trust_ratio_mask: Any = True,
     momentum: Number = 0.9,
     nesterov: bool = False,
-    *,
-    max_grad_norm: Number | None = None,
-    skip_nonfinite: bool = False,
-    weight_update: str = "stochastic",
-    state_dtype: Any = "float32",
-    seed: int | None = None,
-    ema_decay: Number | None = None,
+    **common: Unpack[Common],
 ) -> Transformation:
     """`optax.lars`."""
     options = _momentum(momentum, nesterov) | {
@@ -57,6 +47,7 @@ def lars(
     return transformation("lars", locals(), Rule("LARS", learning_rate, options))
 
 
+@with_common
 def rmsprop(
     learning_rate: Any,
     decay: Number = 0.9,
@@ -67,13 +58,7 @@ def rmsprop(
     momentum: Number | None = None,
     nesterov: bool = False,
     bias_correction: bool = False,
-    *,
-    max_grad_norm: Number | None = None,
-    skip_nonfinite: bool = False,
-    weight_update: str = "stochastic",
-    state_dtype: Any = "float32",
-    seed: int | None = None,
-    ema_decay: Number | None = None,
+    **common: Unpack[Common],
 ) -> Transformation:
     """`optax.rmsprop`."""
     options = _momentum(momentum, nesterov, "optax.nesterov") | {
@@ -88,17 +73,12 @@ def rmsprop(
     return transformation("rmsprop", locals(), Rule("RMSprop", learning_rate, options))
 
 
+@with_common
 def adagrad(
     learning_rate: Any,
     initial_accumulator_value: Number = 0.1,
     eps: Number = 1e-7,
-    *,
-    max_grad_norm: Number | None = None,
-    skip_nonfinite: bool = False,
-    weight_update: str = "stochastic",
-    state_dtype: Any = "float32",
-    seed: int | None = None,
-    ema_decay: Number | None = None,
+    **common: Unpack[Common],
 ) -> Transformation:
     """`optax.adagrad`."""
     options = {

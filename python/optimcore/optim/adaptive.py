@@ -33,7 +33,6 @@ class Adafactor(Optimizer):
     """
 
     __slots__ = ()
-    _rule = "Adafactor"
 
     def __init__(
         self,
@@ -82,7 +81,6 @@ class Prodigy(Optimizer):
     """
 
     __slots__ = ()
-    _rule = "Prodigy"
 
     def __init__(
         self,

@@ -27,11 +27,13 @@ class Optimizer:
     # With slots, setting a misspelt hyperparameter is an error.
     __slots__ = ("__weakref__", "_table")
 
+    #: Its name in the core, which is that of our class.
     _rule: ClassVar[str]
 
     def __init_subclass__(cls: Any, **options: Any) -> None:
         super().__init_subclass__(**options)
         if cls.__module__.startswith("optimcore."):
+            cls._rule = cls.__name__
             cls.__init__ = with_keywords(cls.__init__, DEFAULTS)
 
     def _start(self, arguments: Mapping[str, Any]) -> None:

@@ -51,7 +51,6 @@ class Adam(Optimizer):
     """
 
     __slots__ = ()
-    _rule = "Adam"
 
     def __init__(
         self,
@@ -81,7 +80,6 @@ class AdamW(Optimizer):
     """
 
     __slots__ = ()
-    _rule = "AdamW"
 
     def __init__(
         self,
@@ -117,7 +115,6 @@ class AdEMAMix(Optimizer):
     """
 
     __slots__ = ()
-    _rule = "AdEMAMix"
 
     def __init__(
         self,
@@ -155,7 +152,6 @@ class NAdam(Optimizer):
     """
 
     __slots__ = ()
-    _rule = "NAdam"
 
     def __init__(
         self,
@@ -188,7 +184,6 @@ class RAdam(Optimizer):
     """
 
     __slots__ = ()
-    _rule = "RAdam"
 
     def __init__(
         self,
@@ -225,7 +220,6 @@ class SGD(Optimizer):
     """
 
     __slots__ = ()
-    _rule = "SGD"
 
     def __init__(
         self,
@@ -256,7 +250,6 @@ class Lion(Optimizer):
     """
 
     __slots__ = ()
-    _rule = "Lion"
 
     def __init__(
         self,
@@ -292,7 +285,6 @@ class RMSprop(Optimizer):
     """
 
     __slots__ = ()
-    _rule = "RMSprop"
 
     def __init__(
         self,
@@ -325,7 +317,6 @@ class Adagrad(Optimizer):
     """
 
     __slots__ = ()
-    _rule = "Adagrad"
 
     def __init__(
         self,

@@ -63,7 +63,6 @@ class Muon(Optimizer):
     """
 
     __slots__ = ()
-    _rule = "Muon"
 
     def __init__(
         self,

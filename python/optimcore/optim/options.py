@@ -47,8 +47,8 @@ def gather(owner: str, arguments: Mapping[str, Any], defaults: Mapping[str, Any]
     return {**values, **defaults, **arguments["options"]}
 
 
-def with_keywords(init: Callable[..., None], defaults: Mapping[str, Any]) -> Callable[..., None]:
-    """A copy of a constructor for which `help` and `inspect` list the keywords in `**options`."""
+def with_keywords(init: Callable[..., Any], defaults: Mapping[str, Any]) -> Callable[..., Any]:
+    """A copy of a function for which `help` and `inspect` list the keywords in `**options`."""
     signature = inspect.signature(inspect.unwrap(init))
     *named, rest = signature.parameters.values()
     more = [inspect.Parameter(k, rest.KEYWORD_ONLY, default=v) for k, v in defaults.items()]

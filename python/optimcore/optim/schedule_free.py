@@ -45,7 +45,6 @@ class AdamWScheduleFree(Optimizer):
     """
 
     __slots__ = ("_train_mode",)
-    _rule = "AdamWScheduleFree"
 
     def __init__(
         self,

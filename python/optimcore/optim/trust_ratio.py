@@ -29,7 +29,6 @@ class LAMB(Optimizer):
     """
 
     __slots__ = ()
-    _rule = "LAMB"
 
     def __init__(
         self,
@@ -72,7 +71,6 @@ class LARS(Optimizer):
     """
 
     __slots__ = ()
-    _rule = "LARS"
 
     def __init__(
         self,

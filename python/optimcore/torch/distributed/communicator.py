@@ -3,9 +3,9 @@
 csrc/distributed/communicator.h describes them. They use only the groups that a mesh already has.
 """
 
-import math
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,11 +13,13 @@ import torch
 import torch.distributed as dist
 
 from ... import _core
-from ..._placement import Placement, blocks_in
+from ..._placement import Placement
 from ..._types import Array
+from . import transfers
+from .transfers import Line
 
-#: Each has the members of the core's `Transfer`.
-Transfers = Sequence[tuple[int, int, int, _core.Buffer, _core.Buffer | None, bool]]
+#: Waits for a transfer.
+Wait = Callable[[], Any]
 
 
 class Parts(NamedTuple):
@@ -27,13 +29,6 @@ class Parts(NamedTuple):
     device: Any
     #: False if a lower rank of the group adds the same totals, so that ours must be left out.
     is_counted: bool
-
-
-class _Message(NamedTuple):
-    #: Coordinates along a placement's cuts.
-    source: tuple[int, ...]
-    target: tuple[int, ...]
-    shape: tuple[int, ...]
 
 
 def axis_key(mesh: Any, axis: int) -> str:
@@ -61,8 +56,7 @@ class Communicator:
             for mesh, axis in sorted(rows, key=lambda key: axis_key(*key))
         ]
         self.has_shards = bool(rows)
-        #: Above 0 once the ranks have voted to skip the step.
-        self.skip: Any = None
+        self._lines = functools.cache(lambda mesh, axes: [Line.along(mesh, k) for k in axes])
 
     def __len__(self) -> int:
         return len(self._placements)
@@ -93,98 +87,40 @@ class Communicator:
         blank = partial(torch.zeros, joined.shape, dtype=joined.dtype, device=device)
         self._record(lambda: dist.all_reduce(blank(), operation, group), spans_parts)
         if joined is not parts[0]:
-            _copy(zip(parts, joined.split([len(part) for part in parts]), strict=True))
+            torch._foreach_copy_(parts, joined.split([len(part) for part in parts]))
 
-    def sum(self, transfers: Transfers) -> None:
+    def add_up(self, given: Sequence[tuple[int, int, _core.Buffer]]) -> None:
         """One all-reduce for each axis of a mesh along which any of these is cut."""
         sums = defaultdict(list)
-        for position, _, axes, buffer, *_ in transfers:
+        for position, axes, buffer in given:
             own = self._placements[position]
             for cut in (cut for cut in own.cuts if axes >> cut.axis & 1):
                 sums[own.mesh, cut.mesh_axis].append(torch.from_dlpack(buffer))
         for (mesh, axis), parts in sums.items():
             self._reduce(parts, mesh.device_type, mesh.get_group(axis), dist.ReduceOp.SUM)
 
-    def gather(self, transfers: Transfers, scatters: bool = False) -> None:
-        """All these parameters are cut over the same ranks."""
-        first = self._placements[transfers[0][0]]
-        us, everyone = first.coordinate, first.coordinates
-        # For each dtype: each message, with the blocks that it comes from and goes to on this rank.
-        batches: dict[Any, list[tuple[_Message, Any, Any]]] = defaultdict(list)
-        for position, owner, axes, local_buffer, whole_buffer, _ in transfers:
-            own, local = self._placements[position], torch.from_dlpack(local_buffer)
-            whole = None if whole_buffer is None else torch.from_dlpack(whole_buffer)
-            # With one cut, no message passes through a third rank.
-            for peer in everyone if whole is not None or len(us) > 1 else [us]:
-                runs = own.runs_at(peer)
-                runs = [r if axes >> k & 1 else [range(local.shape[k])] for k, r in enumerate(runs)]
-                shape = tuple(sum(map(len, axis)) for axis in runs)
-                ends = (everyone[owner], peer) if scatters else (peer, everyone[owner])
-                blocks = None if whole is None else [(at, whole[to]) for at, to in blocks_in(runs)]
-                part = [((), local)] if peer == us else None
-                sides = (blocks, part) if scatters else (part, blocks)
-                batches[local.dtype].append((_Message(*ends, shape), *sides))
-        for dtype, batch in batches.items():
-            messages, sources, targets = zip(*batch, strict=True)
-            held = {i: blocks for i, blocks in enumerate(sources) if blocks is not None}
-            for hop in range(len(us)):
-                held = self._hop(first, hop, messages, held, dtype)
-            _copy((to, got[at]) for i, ((_, got),) in held.items() for at, to in targets[i])
-
-    def scatter(self, transfers: Transfers) -> None:
-        skip = self.skip
-        state = [torch.from_dlpack(own[3]) for own in transfers if own[5] and skip is not None]
-        before = [part.clone() for part in state]
-        self.gather(transfers, scatters=True)
-        for part, old in zip(state, before, strict=True):  # A rank may have sent dummy data.
-            torch.where(skip.to(part.device) > 0, old, part, out=part)
-
-    def _hop(
-        self, placement: Placement, hop: int, messages: Sequence[_Message], held: Any, dtype: Any
-    ) -> dict[int, Any]:
-        """One all-to-all, which takes each message to its target's coordinate along cut number
-        `hop`. `held` has the blocks of those that are here, by number, and so has the result."""
-        us, mesh, axis = placement.coordinate, placement.mesh, placement.cuts[hop].mesh_axis
-        group = mesh.get_group(axis)
-        line = [slice(None) if k == axis else at for k, at in enumerate(mesh.get_coordinate())]
-        peers = [dist.get_group_rank(group, rank) for rank in mesh.mesh[tuple(line)].tolist()]
-        sent = sorted((peers[messages[i].target[hop]], i) for i in held)
-        received = sorted(
-            (peers[source[hop]], i)
-            for i, (source, target, _) in enumerate(messages)
-            if target[: hop + 1] + source[hop + 1 :] == us
+    def all_to_all(self, position: int, send: _core.Buffer, receive: _core.Buffer) -> Wait:
+        own = self._placements[position]
+        return self._start(
+            transfers.all_to_all, self._lines(own.mesh, own.shard_axes), send, receive
         )
-        blank = partial(torch.empty, dtype=dtype, device=mesh.device_type)
 
-        def packed(listed: list[tuple[int, int]]) -> tuple[Array, list[int], dict[int, Array]]:
-            sizes, each = [0] * len(peers), [math.prod(messages[i].shape) for _, i in listed]
-            for (peer, _), size in zip(listed, each, strict=True):
-                sizes[peer] += size
-            buffer = blank(sum(sizes))
-            flat = buffer.split(each) if each else ()
-            views = {i: x.view(messages[i].shape) for (_, i), x in zip(listed, flat, strict=True)}
-            return buffer, sizes, views
+    def all_gather(self, position: int, buffer: _core.Buffer, sizes: list[int]) -> Wait:
+        own = self._placements[position]
+        lines = self._lines(own.mesh, own.replica_axes)
+        return self._start(partial(transfers.all_gather, sizes=sizes), lines, buffer)
 
-        (out, out_sizes, views), (into, into_sizes, arrived) = packed(sent), packed(received)
-        _copy((views[i][at], block) for i, blocks in held.items() for at, block in blocks)
-        run = partial(
-            dist.all_to_all_single,
-            output_split_sizes=into_sizes,
-            input_split_sizes=out_sizes,
-            group=group,
-        )
-        run(into, out)
-        self._record(lambda: run(blank(sum(into_sizes)), blank(sum(out_sizes))))
-        return {i: [((), view)] for i, view in arrived.items()}
+    @torch.inference_mode(False)  # Another thread could not write to an inference tensor.
+    def _start(self, collective: Callable[..., None], lines: list[Line], *given: Any) -> Wait:
+        buffers, run = list(map(torch.from_dlpack, given)), partial(collective, lines)
+        place = transfers.device_for(lines[0].group, buffers[0].device)
+        blank = partial(torch.zeros, len(buffers[0]), dtype=torch.int8, device=place)
+        count = len(buffers)
+        self._record(lambda: run(*(blank() for _ in range(count))))
+        return transfers.start(run, buffers, place)
 
 
 def _runs(rows: list[int]) -> list[tuple[int, int]]:
     present = set(rows)
     ends = (row + 1 for row in rows if row + 1 not in present)
     return list(zip((row for row in rows if row - 1 not in present), ends, strict=True))
-
-
-def _copy(pairs: Iterable[tuple[Array, Array]]) -> None:
-    """Each pair has a target, and then its source."""
-    if lists := list(map(list, zip(*pairs, strict=True))):
-        torch._foreach_copy_(*lists)

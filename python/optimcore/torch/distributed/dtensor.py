@@ -1,12 +1,13 @@
 """Taking DTensors apart, and putting them together."""
 
+import operator
 import sys
 from collections.abc import Callable, Collection
 from functools import partial
 
 import torch
 
-from ..._placement import Placement, blocks_in
+from ..._placement import Placement
 from ..._types import Array
 from ...state.slots import dense_strides, summed_shape
 
@@ -45,8 +46,8 @@ def copy_into(target: Array, value: Array) -> None:
     """Copies between tensors of one shape, however each is sharded."""
     part = local(target).detach()
     if is_dtensor(target) and not is_dtensor(value):
-        placement = Placement.of_dtensor(target)
-        for here, there in blocks_in(placement.runs_at(placement.coordinate)):
+        for *offsets, shape in Placement.of_dtensor(target).shard()[1]:
+            here, there = (tuple(map(slice, at, map(operator.add, at, shape))) for at in offsets)
             part[here].copy_(value[there])
     elif is_dtensor(target):
         part.copy_(local(value.redistribute(target.device_mesh, target.placements)))

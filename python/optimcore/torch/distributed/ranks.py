@@ -73,6 +73,9 @@ class Ranks:
         placements = dict(enumerate(self._placements if self._voters else ()))
         self._whole = Communicator(placements, self._parts, self._agreement.record, self.agree)
 
+    def placement_for_core(self, param: Array) -> _core.Placement | None:
+        return Placement.of_dtensor(param).for_core() if dtensor.is_dtensor(param) else None
+
     def start(
         self, groups: Groups, needs_norm: bool, found_inf: Array | None
     ) -> tuple[Communicator | None, Array | None]:
@@ -94,7 +97,6 @@ class Ranks:
         if self._skip is None or self._skip.device != device:
             with torch.inference_mode(False):
                 self._skip = torch.zeros((), dtype=torch.float64, device=device)
-        self._whole.skip = self._skip
         return self._whole, self._skip
 
     def compare(self, groups: Groups) -> None:
@@ -181,7 +183,7 @@ class Ranks:
 
     def for_some(self, positions: Iterable[int], is_recorded: bool = False) -> Communicator | None:
         """A communicator that takes no vote, and reaches only these parameters' own shards."""
-        if not self._whole.has_shards:
+        if all(own.hold_other_parts for own in self._voters):
             return None
         key = (is_recorded, *positions)
         if key not in self._communicators:
@@ -190,7 +192,6 @@ class Ranks:
             record = self._agreement.record if is_recorded else lambda *_: None
             placements = {i: self._placements[i] for i in key[1:]}
             self._communicators[key] = Communicator(placements, None, record)
-        self._communicators[key].skip = self._skip if is_recorded else None
         return self._communicators[key]
 
     def withdraw(self) -> None:

@@ -123,9 +123,8 @@ class StateSpec:
         if not is_dtensor(param):
             return blocks
         own = placement_of(param)
-        largest = tuple(sum(map(len, axis)) for axis in own.runs_at([0] * len(own.cuts)))
         rows, ones = math.prod(c.ranks for c in own.cuts), [1] * sum(c.axis for c in own.cuts)
-        row = blocks_of(largest, param.stride()).scales_shape
+        row = blocks_of(own.shard(0)[0], param.stride()).scales_shape
         return blocks._replace(scales_shape=(rows, *ones, *row))
 
     def _by_name(self, state: Mapping[str, Any]) -> dict[str, Any]:
@@ -222,7 +221,7 @@ class StateSpec:
             return scales
         from torch.distributed.tensor import DTensor, Replicate, Shard
 
-        mesh, axes = param.device_mesh, [cut.mesh_axis for cut in placement_of(param).cuts]
+        mesh, axes = param.device_mesh, placement_of(param).shard_axes
         placements = [Shard(0) if axis in axes else Replicate() for axis in range(mesh.ndim)]
         return wrap(scales, DTensor.from_local(scales, mesh, placements, run_check=False))
 

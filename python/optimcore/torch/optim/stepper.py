@@ -54,7 +54,8 @@ class Stepper:
         self.is_of_our_class = type(optimizer).__module__.startswith("optimcore.")
         self.rule, self.ranks, self.lock = rule, ranks, threading.RLock()
         # An engine keeps the plan of its last step, so each device and each bucket has its own.
-        make = partial(_core.TorchOptimizer, rule.name, rule.name_for, path_of, as_real)
+        helpers = rule.name_for, path_of, as_real, ranks.placement_for_core
+        make = partial(_core.TorchOptimizer, rule.name, *helpers)
         self._engines: dict[Any, _core.TorchOptimizer] = defaultdict(make)
         self.engine = self._engines[None]
         self.unstarted = UnstartedAverages()

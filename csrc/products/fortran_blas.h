@@ -1,4 +1,5 @@
-// Muon's products on the CPU, through the Fortran BLAS that SciPy brings along with JAX.
+// A `Context::multiply` that calls a Fortran BLAS, such as the one that SciPy brings along with
+// JAX.
 #pragma once
 
 #include <atomic>
@@ -6,7 +7,7 @@
 #include "optimcore/context.h"
 #include "optimcore/errors.h"
 
-namespace optimcore::bindings {
+namespace optimcore::detail {
 
 template <class T>
 using Gemm = void (*)(const char* transpose_a, const char* transpose_b, const int* m, const int* n,
@@ -50,4 +51,4 @@ inline void multiply_with_blas(const MatrixProduct& product) {
   (product.out.dtype == DType::float64 ? multiply_in<double> : multiply_in<float>)(product);
 }
 
-}  // namespace optimcore::bindings
+}  // namespace optimcore::detail
