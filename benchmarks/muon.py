@@ -32,13 +32,17 @@ def hidden_matrices(model: str) -> list[Shape]:
     return matrices[_HIDDEN.get(model, slice(None))]
 
 
-def direction(gradient: Tensor) -> Tensor:
-    rows, columns = gradient.shape
-    x = (gradient.T if rows > columns else gradient) / gradient.norm()
+def orthogonalized(matrix: Tensor) -> Tensor:
+    is_tall = matrix.shape[0] > matrix.shape[1]
+    x = (matrix.T if is_tall else matrix) / matrix.norm()
     for _ in range(5):
         gram = x @ x.T
         x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
-    return math.sqrt(rows / columns) * x.T if rows > columns else x
+    return x.T if is_tall else x
+
+
+def direction(gradient: Tensor) -> Tensor:
+    return math.sqrt(max(1, gradient.shape[0] / gradient.shape[1])) * orthogonalized(gradient)
 
 
 def first_step(data: Data) -> list[Tensor]:
@@ -73,7 +77,14 @@ OPERATIONS = {
         },
         tolerance=2e-2,
         shapes_of=hidden_matrices,
-    )
+    ),
+    "orthogonalize": Operation(
+        12,
+        lambda data: [orthogonalized(g.double()) for g in probes(data.grads())],
+        {"optimcore": lambda data: Contender(partial(oc.orthogonalize, data.grads()))},
+        tolerance=2e-2,
+        shapes_of=hidden_matrices,
+    ),
 }
 
 

@@ -19,6 +19,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import optimcore as oc
 import optimcore.torch as ot
+from optimcore.torch.backward.placeholder import Contents, placeholder_for
 from optimcore.torch.optim import stepper as stepper_module
 from optimcore.torch.optim.groups import Item
 
@@ -88,6 +89,16 @@ def torch_singly(count: int, device: str) -> Call:
     return Repeatable(lambda: (opt, list(map(run, subsets))))
 
 
+def replace_gradients(count: int, device: str, by_placeholders: bool = False) -> Call:
+    params = parameters(count, device)
+
+    def call() -> None:
+        for p in params:
+            p.grad = placeholder_for(p, p.dtype, Contents()) if by_placeholders else None
+
+    return Repeatable(call)
+
+
 def clip_dtensors(count: int, device: str) -> Call:
     return Repeatable(partial(ot.clip_grad_norm_, parameters(count, device, sharded=True), 1.0))
 
@@ -131,6 +142,11 @@ COMPARISONS: dict[str, tuple[Case, Case, int]] = {
     "AdamW: at once, one at a time": (partial(plain_step, clip=None), plain_singly, 1600),
     "torch: at once, one at a time": (partial(torch_step, clip=None), torch_singly, 1600),
     "torch: plain tensors, DTensors": (torch_step, partial(torch_step, sharded=True), len(lora())),
+    "torch: clearing .grad, leaving a new placeholder": (
+        replace_gradients,
+        partial(replace_gradients, by_placeholders=True),
+        1000,
+    ),
 }
 
 

@@ -126,6 +126,22 @@ def adamw(bytes_moved: float, clip: bool = False, own: Any = (), **details: Any)
     )
 
 
+def tracked_adamw() -> Operation:
+    """Clipping and AdamW with `track_norms`, and beside it the same step without."""
+
+    def make(params: list[Tensor]) -> Any:
+        opt = oc.AdamW(params, lr=LR, eps=EPS, weight_decay=DECAY, max_grad_norm=LIMIT)
+        opt.track_norms = True
+        return opt
+
+    plain = adamw(32, clip=True)
+    contenders: dict[str, Any] = {
+        "optimcore": partial(ours, make),
+        "optimcore-untracked": plain.contenders["optimcore"],
+    }
+    return Operation(32, plain.expected, contenders)
+
+
 def timm_optimizer(name: str, **options: Any) -> Callable[[Data], Contender]:
     def make(params: list[Tensor]) -> Any:
         import timm.optim
@@ -252,6 +268,7 @@ def lion() -> Operation:
 OPERATIONS = {
     "adamw": adamw(28),
     "clip_adamw": adamw(32, clip=True),
+    "clip_adamw_norms": tracked_adamw(),
     **{f"adamw_{w}_{state}": stored_adamw(w, state) for w in WEIGHTS for state in STATES},
     "adamw_ema": adamw(36, own={"ema_decay": 0.999}),
     "nadam": adam_relative("NAdam", nadam_move),

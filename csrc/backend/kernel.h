@@ -9,6 +9,9 @@
 //
 // A reducing kernel also has kSums and a Reducer, which turns values into terms and combines them.
 //
+// A mapping kernel with `kTallies` is also given a tally. If that is on, `tally.add(k, lanes)` adds
+// their squares to the chunk's sum `k`. A pass chooses at run time, so no kernel is compiled twice.
+//
 // A decision is the scalar work between two passes. It runs on the device, so the host never waits
 // for a total. It has a Reducer that combines the per-entry totals into one, `report(total)`,
 // called once, and `operator()(total, entry)`, called for each entry. If entries have several
@@ -33,6 +36,7 @@ struct Kernel {
   /// CUDA: a bit for each operand that should leave the cache first, to make room for others.
   static constexpr unsigned kStreamed = 0;
   static constexpr Specialize kSpecialize = Specialize::common;
+  static constexpr bool kTallies = false;
 
   /// CPU: whether subnormal numbers may count as zero, which keeps them from being slow.
   constexpr bool flushes_subnormals() const { return false; }

@@ -75,6 +75,17 @@ OPTIMCORE_DEVICE_INLINE typename At::V load_weight(const At& at, int weight, int
   return visible;
 }
 
+/// What the weight itself holds once `store_weight` has stored `p`.
+template <class At>
+OPTIMCORE_DEVICE_INLINE auto visible_weight(const At& at, int weight, typename At::V p) {
+  if constexpr (!kIsDouble<At>) {
+    if (at.dtype(weight) == DType::bfloat16)
+      return as_floats((roundable_bits(p) + 0x8000U) & 0xFFFF0000U);
+    if (at.dtype(weight) == DType::float16) return round_to_half(p);
+  }
+  return p;
+}
+
 template <class At>
 OPTIMCORE_DEVICE_INLINE void store_weight(const At& at, int weight, int master, typename At::V p) {
   if constexpr (!kIsDouble<At>) {

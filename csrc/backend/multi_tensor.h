@@ -24,6 +24,12 @@ struct TensorEntry {
 /// The operands of every kernel on plain lists of tensors. The second is often absent.
 inline constexpr int kPair = 2;
 
+/// Where a `map` leaves the two tallies of each chunk (backend/kernel.h), or nulls if it takes
+/// none.
+using Tallies = std::array<double*, 2>;
+/// Both tallies of a chunk whose entry was idle.
+inline constexpr double kIdleTally = -1;
+
 /// One pass over the entries. Each is cut into chunks of `chunk_size`, and has at least one, unless
 /// the pass leaves it out.
 template <int N>
@@ -37,6 +43,7 @@ struct Pass {
   std::uint32_t entry_count;
   std::uint32_t chunk_count;
   std::uint32_t chunk_size;
+  Tallies tallies = {};
 };
 
 /// The indices in a chunk of an index loop.

@@ -50,9 +50,12 @@ class Executor : public Backend {
     declare(&pointer, tables_.emplace_back(count).data(), count * sizeof(std::uint32_t));
   }
 
+  /// A pass's `first_chunk`, on the host.
+  using FirstChunks = std::span<const std::uint32_t>;
+
   /// `chunks_of(i)` says how many chunks entry `i` has.
   template <int N, class Count>
-  void plan(Pass<N>& pass, const TensorList<N>& list, Count chunks_of) {
+  FirstChunks plan(Pass<N>& pass, const TensorList<N>& list, Count chunks_of) {
     std::vector<std::uint32_t>& first_chunk = tables_.emplace_back(list.entries.size() + 1);
     std::int64_t chunks = 0;
     for (std::size_t i = 0; i < list.entries.size(); ++i) {
@@ -66,12 +69,13 @@ class Executor : public Backend {
     stage(pass.entries, list.entries);
     stage(pass.stride_table, list.stride_table);
     stage(pass.first_chunk, first_chunk);
+    return first_chunk;
   }
 
   /// Plans a pass over the `chosen` entries, in chunks of a size that suits `map` with kernel K.
   template <class K, int N, class Chosen = Everything>
-  void plan_map(Pass<N>& pass, const TensorList<N>& list, Chosen chosen = {}) {
-    plan(pass, list, is_cuda() ? cuda::kMapChunk<K> : cpu::kChunkSize, chosen);
+  FirstChunks plan_map(Pass<N>& pass, const TensorList<N>& list, Chosen chosen = {}) {
+    return plan(pass, list, is_cuda() ? cuda::kMapChunk<K> : cpu::kChunkSize, chosen);
   }
 
   /// The totals of any entry that is not `chosen` are left as they are.
@@ -166,9 +170,10 @@ class Executor : public Backend {
   };
 
   template <int N, class Chosen>
-  void plan(Pass<N>& pass, const TensorList<N>& list, std::uint32_t chunk_size, Chosen chosen) {
+  FirstChunks plan(Pass<N>& pass, const TensorList<N>& list, std::uint32_t chunk_size,
+                   Chosen chosen) {
     pass.chunk_size = chunk_size;
-    plan(pass, list, [&](std::size_t i) -> std::int64_t {
+    return plan(pass, list, [&](std::size_t i) -> std::int64_t {
       const TensorEntry<N>& entry = list.entries[i];
       return !chosen(i) ? 0 : entry.count > chunk_size ? ceil_div(entry.count, chunk_size) : 1;
     });

@@ -4,6 +4,8 @@
 // stores its own share of the next ones, and pauses. The caller adds those up over the devices.
 #pragma once
 
+#include <exception>
+
 #include "backend/multi_tensor.h"
 #include "backend/scalars.h"
 #include "distributed/communicator.h"
@@ -13,7 +15,7 @@ namespace optimcore::detail {
 class Relay final : public Communicator {
  public:
   /// Thrown out of the step.
-  struct Pause {};
+  struct Pause : std::exception {};
 
   /// `buffers` has one for each collective of the step, with two values for each number. The first
   /// `known` of them hold results, and the step pauses once it has filled the first `wanted`.

@@ -46,13 +46,16 @@ class ElementwiseStages : public RuleTables<Rule> {
 
   void plan(Executor& executor, const StepInputs& inputs) override {
     this->plan_coefficients(executor, inputs);
+    first_kernel_ = inputs.tracker.is_on() ? kGeneral : 0;
     for_kernels_in_use([&]<class K>(int number, std::type_identity<K>) {
-      executor.plan_map<K>(passes_[number], this->list_, [&](std::size_t i) {
-        return kernel_of_[i] == number && !is_staged_[i];
-      });
+      const auto takes_it = [&](std::size_t i) {
+        return kernel_for(i) == number && !is_staged_[i];
+      };
+      inputs.tracker.follow(passes_[number].tallies,
+                            executor.plan_map<K>(passes_[number], this->list_, takes_it));
     });
-    staging_.plan(executor, this->list_.entries, this->compressed_,
-                  [&](std::size_t i) { return passes_[kernel_of_[i]].chunk_size; });
+    staging_.plan(executor, inputs.tracker, this->list_.entries, this->compressed_,
+                  [&](std::size_t i) { return passes_[kernel_for(i)].chunk_size; });
   }
 
   void run(Executor& executor, const double* squares, const Task& /*task*/) override {
@@ -68,7 +71,7 @@ class ElementwiseStages : public RuleTables<Rule> {
     const auto step_piece = [&](std::uint32_t i, Pass<Base::kOperands> piece,
                                 const CompressedFor<Rule>* compressed) {
       for_kernels_in_use([&]<class K>(int number, std::type_identity<K>) {
-        if (number != kernel_of_[i]) return;
+        if (number != kernel_for(i)) return;
         K kernel = this->template kernel<K>();
         kernel.coefficients += i;
         kernel.compressed = compressed;
@@ -87,6 +90,10 @@ class ElementwiseStages : public RuleTables<Rule> {
   static constexpr int kFull = kGeneral + 1;
   static constexpr int kKernels = kFull + 1;
 
+  int kernel_for(std::size_t entry) const {
+    return std::max<int>(kernel_of_[entry], first_kernel_);
+  }
+
   template <class K>
   static void launch(const Executor& executor, const K& kernel, const Pass<Base::kOperands>& pass) {
     if constexpr (requires { typename K::FixedDTypes; }) {
@@ -100,7 +107,10 @@ class ElementwiseStages : public RuleTables<Rule> {
   template <class Use>
   void for_kernels_in_use(Use use) const {
     const auto offer = [&](int number, auto type) {
-      if (entry_counts_[number] > 0) use(number, type);
+      const bool takes_fast_entries = number == first_kernel_ && number == kGeneral;
+      const std::size_t entries =
+          takes_fast_entries ? this->compressed_count_ : entry_counts_[number];
+      if (number >= first_kernel_ && entries > 0) use(number, type);
     };
     [&]<int... kMix>(std::integer_sequence<int, kMix...>) {
       (offer(kMix, std::type_identity<ApplyFast<Rule, kMix>>{}), ...);
@@ -110,6 +120,7 @@ class ElementwiseStages : public RuleTables<Rule> {
   }
 
   std::vector<std::uint8_t> kernel_of_;  ///< For each entry.
+  int first_kernel_ = 0;                 ///< A tracked step has no fast paths.
   std::vector<bool> is_staged_;
   StagedPieces<Rule> staging_;
   std::array<std::size_t, kKernels> entry_counts_{};

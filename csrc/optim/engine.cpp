@@ -7,7 +7,7 @@
 
 namespace optimcore::detail {
 
-Engine::Engine() = default;
+Engine::Engine() : tracker_(std::make_unique<NormTracker>()) {}
 Engine::~Engine() = default;
 
 void Engine::begin() {
@@ -70,7 +70,8 @@ void Engine::step(Checker& check, const StepOptions& options, const Context& con
                   const Task& task) {
   if (!reuse_plan(check, options)) make_plan(check, options, task);
   StepInputs inputs{check,        groups_,           checked_clip(check, options),
-                    options.seed, group_statistics_, traced_};
+                    options.seed, group_statistics_, traced_,
+                    *tracker_};
   if (traced_.max_grad_norm) inputs.clip.max_norm = *traced_.max_grad_norm;
   // The communicator may still change this value, so kernels read it where it is.
   if (task.communicator != nullptr && options.skip_if && options.skip_if->device == check.device())
@@ -82,27 +83,49 @@ void Engine::step(Checker& check, const StepOptions& options, const Context& con
   const bool measures =
       !options.grad_norm && (options.max_grad_norm || options.skip_nonfinite || options.norm_out);
 
+  const bool tracks = task.norms != nullptr;
+  double* given = nullptr;
+  if (squares_ && (measures || tracks)) {
+    check.like({"squares"}, *squares_, {std::ssize(selected_)}, DType::float64);
+    given = static_cast<double*>(squares_->data);
+  }
+  const bool has_estimates = given != nullptr && task.is_early;
+  if (has_estimates && measures) inputs.clip.own_squares = given;
+
   Executor executor(check.device(), context, task.communicator);
   Pass<kPair> measure{};
-  Sums squares{};
-  if (measures && squares_) {
-    check.like({"squares"}, *squares_, {std::ssize(selected_)}, DType::float64);
-    squares.per_entry = static_cast<double*>(squares_->data);
-    measure.entry_count = static_cast<std::uint32_t>(selected_.size());
-    if (task.is_early) inputs.clip.own_squares = squares.per_entry;
-  }
-  if (measures && !squares_)
+  Sums squares{.per_chunk = nullptr, .per_entry = given, .arrivals = nullptr};
+  if ((measures && given == nullptr) || (tracks && (given == nullptr || has_estimates)))
     executor.plan_reduce<Measure<SumSquares>>(measure, squares, gradients_);
+  tracker_->begin(tracks);
   for (const RuleStages& rule : rules_) {
     rule.stages->plan(executor, inputs);
     inputs.clip.results = {};  // Every rule comes to the same decision, and the first reports it.
   }
+  if (tracks) {
+    list_tracked_weights();
+    tracker_->plan(executor, *task.norms, inputs.clip.grad_scale);
+  }
   executor.commit();
+
   executor.communicator().begin();
-  // With squares that are given, the pass has no chunks, and only combines shards.
-  if (measures && inputs.clip.own_squares == nullptr)
-    executor.reduce(Measure<SumSquares>{}, measure, squares, Scope::model);
-  for (const RuleStages& rule : rules_) rule.stages->run(executor, squares.per_entry, task);
+  executor.reduce_locally(Measure<SumSquares>{}, measure, squares);
+  if (tracks) tracker_->keep_gradients(executor, squares.per_entry);
+  if (measures && !has_estimates && !selected_.empty())
+    executor.communicator().all_reduce({squares.per_entry, selected_.size()}, Scope::model);
+  const double* totals = has_estimates ? given : squares.per_entry;
+  for (const RuleStages& rule : rules_)
+    rule.stages->run(executor, measures ? totals : nullptr, task);
+  if (tracks) tracker_->report(executor);
+}
+
+void Engine::list_tracked_weights() {
+  if (tracker_->has_weights()) return;
+  for (const auto [position, group] : selected_) {
+    const auto weight =
+        group != kIdle ? std::optional(records_[position].weight.view()) : std::nullopt;
+    tracker_->add_weight(position, weight ? &*weight : nullptr);
+  }
 }
 
 bool Engine::reuse_plan(Checker& check, const StepOptions& options) {
@@ -170,6 +193,7 @@ void Engine::check_group_state(Checker& check, AliasCheck& aliasing) {
 void Engine::make_plan(Checker& check, const StepOptions& options, const Task& task) {
   stale_ = true;
   offloads_ = false;
+  tracker_->forget_weights();
   choose_stages();
   gradients_.clear(selected_.size());
   gradient_memory_.assign(selected_.size(), {});

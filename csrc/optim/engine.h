@@ -29,6 +29,8 @@
 
 namespace optimcore::detail {
 
+class NormTracker;
+
 struct ParameterRecord {
   CachedTensor weight, grad;
   /// If it is bound, it receives the change to the weight, and the weight is only read.
@@ -54,6 +56,9 @@ struct Task {
   std::optional<int> mode = {};
   /// In place of the context's reduce hook.
   Communicator* communicator = nullptr;
+  /// Floating-point vectors with an element for each position, to receive the norms of the unscaled
+  /// gradients, of the updates and of the new weights. Any parameter that is not stepped has zeros.
+  const std::array<Tensor, 3>* norms = nullptr;
 };
 
 /// What the engine has done, for tests and profiling.
@@ -168,6 +173,7 @@ class Engine {
   void make_plan(Checker& check, const StepOptions& options, const Task& task);
   void check_group_state(Checker& check, AliasCheck& aliasing);
   void choose_stages();
+  void list_tracked_weights();
 
   MetadataCache cache_;
   std::vector<ParameterRecord> records_;
@@ -191,6 +197,7 @@ class Engine {
   TensorList<kPair> gradients_;
   std::vector<Interval> gradient_memory_;
   IntervalSet written_memory_;
+  std::unique_ptr<NormTracker> tracker_;
   std::size_t plans_ = 0;
 };
 

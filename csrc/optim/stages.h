@@ -6,6 +6,7 @@
 #include "core/executor.h"
 #include "optim/clip_decision.h"
 #include "optim/engine.h"
+#include "optim/tracking/tracker.h"
 
 namespace optimcore::detail {
 
@@ -31,6 +32,7 @@ struct StepInputs {
   std::uint64_t seed;
   const std::vector<double*>& group_statistics;  ///< For each group, one for each of the rule's.
   const Traced& traced;
+  NormTracker& tracker;  ///< It must follow every pass that moves weights.
 };
 
 /// For a rule that needs more of other ranks' shards than the totals of a reduce hook.

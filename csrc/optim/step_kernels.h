@@ -136,15 +136,18 @@ struct StepKernel : Kernel {
 
 template <class Rule, class Policy>
 struct Apply : StepKernel<Rule, Policy> {
-  template <class At, class Constants>
-  OPTIMCORE_DEVICE_INLINE void operator()(const At& at, const Constants& c) const {
+  static constexpr bool kTallies = true;
+
+  template <class At, class Constants, class... Tally>
+  OPTIMCORE_DEVICE_INLINE void operator()(const At& at, const Constants& c,
+                                          const Tally&... tally) const {
     const auto stored = c.storage.on(at);
     auto moments = load_moments<Rule>(stored);
     const auto g = load(at, kGrad);
     const auto p = stored.weight();
     const auto step = Rule::update(p, c.grad.times(g), moments, c.rule);
     // The weight goes first, which frees its registers for encoding the moments.
-    move_weight<Rule>(stored, p, step, c.average_share);
+    move_weight<Rule>(stored, p, step, c.average_share, tally...);
     store_moments<Rule>(stored, moments);
   }
 };

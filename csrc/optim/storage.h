@@ -161,15 +161,19 @@ OPTIMCORE_DEVICE_INLINE void store_moments(const Accessor& stored, const Moments
 }
 
 /// Moves weight `p` down by `step`, or writes that as its update. Any average then moves a `share`
-/// of the way to the new weight.
-template <class Rule, class Accessor, class V, class T>
-OPTIMCORE_DEVICE_INLINE void move_weight(const Accessor& stored, V p, V step, T share) {
+/// of the way to the new weight. A `tally` takes the step, and the weight as it is stored.
+template <class Rule, class Accessor, class V, class T, class... Tally>
+OPTIMCORE_DEVICE_INLINE void move_weight(const Accessor& stored, V p, V step, T share,
+                                         const Tally&... tally) {
+  if ((tally.is_on() || ...)) (tally.add(0, stored.at.without_padding(step)), ...);
   p = p - step;
   if (stored.at.has(kUpdate<Rule>)) {
     store(stored.at, kUpdate<Rule>, V(0) - step);
   } else {
     p = stored.set_weight(p);
   }
+  if ((tally.is_on() || ...))
+    (tally.add(1, stored.at.without_padding(visible_weight(stored.at, kWeight, p))), ...);
   if (!stored.at.has(kAverage)) return;
   const V average = stored.at.read(kAverage);
   stored.at.write(kAverage, average + share * (p - average));

@@ -66,6 +66,7 @@ struct Finish : StepKernel<Rule, Policy> {
   static constexpr int kDepth = kOnChip ? (kAdvancesFirst<Rule> ? 3 : 2) : 1;
   /// Finished weights make room in the L2 cache for those that still wait for their ratio.
   static constexpr unsigned kStreamed = kOnChip ? ~0U : 0;
+  static constexpr bool kTallies = !kOnChip;
 
   PerEntry ratios;
 
@@ -77,8 +78,9 @@ struct Finish : StepKernel<Rule, Policy> {
     return WithRatio{Base::template constants<T>(entry), static_cast<T>(ratios[entry])};
   }
 
-  template <class At, class Constants, class... Tile>
-  OPTIMCORE_DEVICE_INLINE void operator()(const At& at, const Constants& c, Tile... tile) const {
+  /// `more` is the tile if it is `kOnChip`, and otherwise any tally.
+  template <class At, class Constants, class... More>
+  OPTIMCORE_DEVICE_INLINE void operator()(const At& at, const Constants& c, More... more) const {
     constexpr bool kAdvanced = kAdvancesFirst<Rule> && !Policy::kIsCompressed;
     constexpr int kLoaded = kAdvanced && kOnChip ? 0 : kMomentCount<Rule>;
     const auto stored = c.storage.on(at);
@@ -87,7 +89,7 @@ struct Finish : StepKernel<Rule, Policy> {
     if constexpr (!kAdvanced && !kOnChip) u = load(at, kGrad);
     const auto p = stored.weight();
     if constexpr (kOnChip) {
-      u = at.recall(tile...);
+      u = at.recall(more...);
     } else {
       const auto g = c.grad.times(u);
       if constexpr (kAdvancesFirst<Rule> && !kAdvanced) Rule::advance(g, moments, c.rule);
@@ -95,7 +97,11 @@ struct Finish : StepKernel<Rule, Policy> {
     }
     const auto step = Rule::finish(p, u, moments, c.rule, c.ratio);
     if constexpr (!kAdvanced) store_moments<Rule>(stored, moments);
-    move_weight<Rule>(stored, p, step, c.average_share);
+    if constexpr (kOnChip) {
+      move_weight<Rule>(stored, p, step, c.average_share);
+    } else {
+      move_weight<Rule>(stored, p, step, c.average_share, more...);
+    }
   }
 };
 

@@ -19,8 +19,10 @@ class TrustRatioStages final : public RuleTables<Rule> {
 
   void plan(Executor& executor, const StepInputs& inputs) override {
     this->plan_coefficients(executor, inputs);
-    if (any_compressed()) return plan_passes<CompressedFor<Rule>>(executor);
-    plan_passes<FullPrecision>(executor);
+    is_tracked_ = inputs.tracker.is_on();
+    inputs.tracker.follow(second_.tallies, any_compressed()
+                                               ? plan_passes<CompressedFor<Rule>>(executor)
+                                               : plan_passes<FullPrecision>(executor));
   }
 
   void run(Executor& executor, const double* squares, const Task& /*task*/) override {
@@ -32,13 +34,16 @@ class TrustRatioStages final : public RuleTables<Rule> {
  private:
   bool any_compressed() const { return this->compressed_count_ > 0; }
 
-  /// With shards no ratio is known until all the sums have been through one all-reduce.
+  /// With shards no ratio is known until all the sums have been through one all-reduce. Tallies
+  /// too are taken only in a whole pass.
   bool takes_whole_passes(const Executor& executor) const {
-    return executor.communicator().has_shards() || (executor.is_cuda() && any_compressed());
+    return is_tracked_ || executor.communicator().has_shards() ||
+           (executor.is_cuda() && any_compressed());
   }
 
+  /// Returns the chunks of the second.
   template <class Policy>
-  void plan_passes(Executor& executor) {
+  Executor::FirstChunks plan_passes(Executor& executor) {
     const auto& list = this->list_;
     executor.plan_reduce<Advance<Rule, Policy>>(first_, sums_, list, cuda::kTile);
     executor.reserve(ratios_, list.entries.size());
@@ -50,7 +55,7 @@ class TrustRatioStages final : public RuleTables<Rule> {
     });
     if (!takes_whole_passes(executor) && !on_chip)
       fused = cpu::largest_unshared(list.elements, executor.threads());
-    executor.plan_map<Finish<Rule, Policy>>(second_, list, [&](std::size_t i) {
+    return executor.plan_map<Finish<Rule, Policy>>(second_, list, [&](std::size_t i) {
       return on_chip ? !cuda::fits_on_chip(list.entries[i], fused) : list.entries[i].count > fused;
     });
   }
@@ -81,6 +86,7 @@ class TrustRatioStages final : public RuleTables<Rule> {
   Pass<kStepOperands<Rule>> second_{};  ///< Over the tensors that need a pass of its own for this.
   Sums sums_{};
   double* ratios_ = nullptr;
+  bool is_tracked_ = false;
   cuda::OnChipScratch scratch_{};
 };
 

@@ -22,6 +22,7 @@ from ._clipping import (
 )
 from ._group_norm import group_norm, group_norm_backward
 from ._norms import global_norm, tensor_norms, unitwise_norm
+from ._orthogonalize import orthogonalize
 from ._runtime import cuda_available, get_num_threads, set_num_threads
 from .optim import base as _base
 from .optim import elementwise as _elementwise
@@ -58,6 +59,7 @@ __all__ = [
     "global_norm",
     "group_norm",
     "group_norm_backward",
+    "orthogonalize",
     "per_example_global_norm_clip",
     "per_example_layer_norm_clip",
     "per_example_norms",

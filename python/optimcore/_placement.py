@@ -23,6 +23,8 @@ class Placement(NamedTuple):
     cuts: tuple[Cut, ...] = ()
     #: The axes of the mesh along which ranks hold copies.
     replica_axes: tuple[int, ...] = ()
+    #: The process group that holds copies of a plain tensor.
+    replica_group: Any = None
     #: Whether a wrapper has flattened it, so that `shape` is only that of this rank's piece.
     is_flat: bool = False
 
@@ -62,7 +64,9 @@ class Placement(NamedTuple):
         return _core.shard_of(self.shape, [_core.MeshCut(*cut[1:]) for cut in self.cuts], rank)
 
     def for_core(self) -> _core.Placement:
-        groups = map(self._ranks_along, (self.shard_axes, self.replica_axes))
+        groups = list(map(self._ranks_along, (self.shard_axes, self.replica_axes)))
+        if (copies := self.replica_group) is not None:
+            groups[1] = id(copies), copies.rank(), copies.size()
         cuts = [_core.MeshCut(*cut[1:]) for cut in self.cuts]
         return _core.Placement(self.shape, cuts, *(_core.RankGroup(*own) for own in groups))
 

@@ -19,6 +19,7 @@ from .torch.backward import running_clip
 from .torch.backward.handle import InBackward
 from .torch.backward.running_clip import Clip
 from .torch.distributed.dtensor import is_dtensor
+from .torch.interop.accelerate import is_ddp_on_one_node
 from .torch.optim.adafactor import TransformersAdafactor as Adafactor
 from .torch.optim.base import Optimizer, rule_of
 from .torch.optim.muon_groups import divided
@@ -53,7 +54,8 @@ def attach(
     The learning rate, betas, epsilon, groups, `optim_args` and `max_grad_norm` come from the
     trainer. Clipping moves into the optimizer's step, which also gives the logged `grad_norm`.
     Under DeepSpeed and FSDP1, and in a subclass that clips in its own way, the trainer still clips.
-    For Muon, `muon_groups` divides the trainer's groups further.
+    For Muon, `muon_groups` divides the trainer's groups further, and under DDP on one node the
+    ranks divide the matrices.
 
     Args:
         trainer: A `transformers.Trainer` or any subclass, which has no optimizer yet.
@@ -100,6 +102,10 @@ def attach(
             if issubclass(cls, _optimizers.Muon):
                 are_groups = all(isinstance(group, dict) for group in groups)
                 groups = divided(groups if are_groups else [{"params": groups}], trainer.model)
+                if _takes(cls, "replica_group") and is_ddp_on_one_node(
+                    trainer.accelerator, trainer.model
+                ):
+                    keywords.setdefault("replica_group", "world")
             made = clipping.adopt(cls(groups, **keywords))
             if clip == "running":  # A distributed checkpoint loads only the keys that are there.
                 made.param_groups[0][running_clip.HISTORY] = []
@@ -201,15 +207,17 @@ def _check_can_free_gradients(trainer: Any, in_backward: bool) -> None:
     raise ValueError(f"attach: in_backward and offload='all' free gradients early, but {problem}")
 
 
+def _takes(cls: Any, keyword: str) -> bool:
+    arguments = inspect.signature(cls).parameters
+    return keyword in arguments or any(own.kind == own.VAR_KEYWORD for own in arguments.values())
+
+
 def _hyperparameters(cls: Any, args: Any) -> dict[str, Any]:
     """Adam's epsilon goes only where its betas do, as with the trainer's own optimizers."""
     if issubclass(cls, Adafactor):
         return {"lr": args.learning_rate, "scale_parameter": False, "relative_step": False}
     defaults = rule_of(cls).schema.defaults()
-    names = set(defaults)
-    arguments = inspect.signature(cls).parameters
-    if not any(argument.kind == argument.VAR_KEYWORD for argument in arguments.values()):
-        names &= arguments.keys()
+    names = {name for name in defaults if _takes(cls, name)}
     betas = (args.adam_beta1, args.adam_beta2, *defaults.get("betas", ())[2:])
     adam = {"betas": betas, "eps": args.adam_epsilon}
     prefix = "adamw_" if "adamw_betas" in names else ""

@@ -105,3 +105,9 @@ def test_a_sharded_batch(mesh):
 def test_outside_jit_and_under_vmap(mesh):
     assert_near(oj.global_norm(place(mesh, draw(0))), optax.tree.norm(draw(0)))
     assert_near(jax.vmap(oj.global_norm)(draw(0, (3,))), jax.vmap(optax.tree.norm)(draw(0, (3,))))
+
+
+def test_orthogonalizing_a_sharded_stack(mesh):
+    (stack,) = random_arrays(0, [(4, 6, 10)])
+    run = partial(oj.orthogonalize, batch_axes=1)
+    assert_near(run_without_gathering(run, place(mesh, stack, P(("x", "y")))), run(stack), 1e-5)

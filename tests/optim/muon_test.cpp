@@ -76,3 +76,15 @@ TEST_CASE("each of Muon's groups steps at its own rate") {
     optimizer.step(std::vector{grad.view({2, 2}), grad.view({2, 2})}, {.max_grad_norm = 0});
   }));
 }
+
+TEST_CASE("orthogonalize works in place and refuses vectors") {
+  const Array<float> matrix{3, 0, 0, 0, 4, 0};
+  const std::vector views = {matrix.view({2, 3})};
+  oc::orthogonalize(views, views, {}, with_products());
+  CHECK(std::ranges::equal(matrix.values(),
+                           std::vector<double>{iterated(0.6), 0, 0, 0, iterated(0.8), 0},
+                           [](double a, double b) { return std::abs(a - b) < 0.01; }));
+  CHECK(throws<oc::ValueError>("holds no matrix", [&] {
+    oc::orthogonalize(std::vector{matrix.view()}, std::vector{matrix.view()}, {}, with_products());
+  }));
+}

@@ -29,8 +29,16 @@ MIXES = [
 
 
 @needs_gpu
-@pytest.mark.parametrize(("dtype", "weight_update", "state_dtype"), MIXES, ids=str)
-@pytest.mark.parametrize(("rule", "options"), USUAL, ids=config_id)
+@pytest.mark.parametrize(
+    ("rule", "options", "dtype", "weight_update", "state_dtype"),
+    [
+        (*usual, *mix)
+        for usual in USUAL
+        for mix in MIXES
+        if (usual[0], mix[1]) != ("AdamWScheduleFree", "nearest")  # That is refused.
+    ],
+    ids=lambda value: config_id(value) if isinstance(value, dict) else str(value),
+)
 def test_every_mix_has_a_fast_kernel_with_the_general_ones_bits(
     rule, options, dtype, weight_update, state_dtype
 ):
@@ -43,7 +51,8 @@ def test_every_mix_has_a_fast_kernel_with_the_general_ones_bits(
     aligned, misaligned = draw(0), draw(0, 1)
     fast = check_steps(rule, options, storage, aligned, draw)
     general = check_steps(rule, options, storage, misaligned, draw)
-    assert fast._engine.statistics()["fast_path"] == general._engine.statistics()["compressed"] == 1
+    kernels = [opt._table.engine.statistics() for opt in (fast, general)]
+    assert kernels[0]["fast_path"] == kernels[1]["compressed"] == 1
     assert_same_bits(aligned, misaligned)
     assert_same_bits(fast.state_dict(), general.state_dict())
 

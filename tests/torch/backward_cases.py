@@ -101,7 +101,7 @@ def check_refusal_of_ddp():
         ot.AdamW(model.parameters()).step_in_backward()
     _offloading = ot.AdamW(model.parameters(), offload="all")
     with pytest.raises(RuntimeError, match="use fully_shard"):
-        model(torch.ones(1, 9).double()).sum().backward()
+        model(torch.ones(1, 9, device=DEVICE).double()).sum().backward()
 
 
 def all_cases():

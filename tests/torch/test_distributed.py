@@ -59,3 +59,14 @@ def test_every_rule_on_every_kind_of_rank(tmp_path, device, case, ranks):
 )
 def test_wrappers(tmp_path, device, case, ranks):
     launch(case, device, tmp_path, ranks, "wrapper")
+
+
+def test_ranks_divide_muons_matrices(tmp_path, device):
+    launch("two_ranks", device, tmp_path, 2, "division")
+    if device == "cpu":
+        launch("three_ranks_resume", device, tmp_path, 3, "division")
+
+
+@pytest.mark.parametrize(("case", "ranks"), [("four_ranks", 4), ("in_the_trainer", 2)])
+def test_muon_under_wrappers(tmp_path, device, case, ranks):
+    launch(case, device, tmp_path, ranks, "division")

@@ -9,11 +9,24 @@ from processes import python
 
 
 @pytest.mark.parametrize(
-    "command", ["private_digits.py", "jax_digits.py", "finetune.py --from-config", "pretrain.py"]
+    "command", ["private_digits.py", "jax_digits.py", "finetune.py --from-config"]
 )
 def test_an_example(command):
     result = python(*f"examples/{command}".split())
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_pretraining_logs_its_updates(ranks):
+    torchrun = (
+        f"-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node {ranks}"
+    )
+    command = (
+        f"{torchrun} examples/pretrain.py --device cpu" if ranks > 1 else "examples/pretrain.py"
+    )
+    result = python(*command.split(), GLOO_SOCKET_IFNAME="lo")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert len(re.findall(r"Muon +step +\d+: update norm \d", result.stdout)) == 4
 
 
 @pytest.mark.parametrize("optimizer", ["adafactor", "adamw"])

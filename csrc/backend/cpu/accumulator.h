@@ -48,6 +48,17 @@ class Accumulator {
   Doubles a_ = 0.0, b_ = 0.0, c_ = 0.0, d_ = 0.0;
 };
 
+/// A chunk's two sums of squares. They are in memory, and so take no registers when it is off.
+struct Tally {
+  std::array<Accumulator<SumSquares, 2>, 2>* sums;
+
+  OPTIMCORE_DEVICE_INLINE bool is_on() const { return sums != nullptr; }
+  template <class V>
+  OPTIMCORE_DEVICE_INLINE void add(int k, V x) const {
+    (*sums)[k].add(x);
+  }
+};
+
 /// Takes each lane into a total of its own, in an array that it moves along.
 template <class Reducer>
 struct Lanewise {

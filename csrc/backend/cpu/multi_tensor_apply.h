@@ -13,8 +13,16 @@ __attribute__((flatten)) void map_chunks(const K& kernel, const Pass<K::kOperand
                                          std::uint32_t begin, std::uint32_t end) {
   for (std::uint32_t chunk = begin, entry = entry_of(pass, begin); chunk < end; ++chunk) {
     while (chunk == pass.first_chunk[entry + 1]) ++entry;
-    if (!kernel.idle(entry))
+    const bool idle = kernel.idle(entry);
+    if constexpr (K::kTallies) {
+      std::array<OPTIMCORE_ISA::Accumulator<SumSquares, 2>, 2> sums;
+      const OPTIMCORE_ISA::Tally tally{pass.tallies[0] != nullptr ? &sums : nullptr};
+      if (!idle) OPTIMCORE_ISA::for_each_vector(kernel, pass, chunk_in(pass, entry, chunk), tally);
+      for (int k = 0; k < 2 && tally.is_on(); ++k)
+        pass.tallies[k][chunk] = idle ? kIdleTally : sums[k].total();
+    } else if (!idle) {
       OPTIMCORE_ISA::for_each_vector(kernel, pass, chunk_in(pass, entry, chunk));
+    }
   }
 }
 

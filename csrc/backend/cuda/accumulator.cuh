@@ -59,6 +59,44 @@ OPTIMCORE_DEVICE_INLINE double block_reduce(double value) {
   return total;
 }
 
+/// A block's two sums of squares. They are in shared memory, and so take no registers when off.
+class Tally {
+ public:
+  OPTIMCORE_DEVICE_INLINE explicit Tally(bool is_on) : is_on_(is_on) {
+    if (is_on) totals()[threadIdx.x] = totals()[kThreads + threadIdx.x] = 0;
+  }
+
+  OPTIMCORE_DEVICE_INLINE bool is_on() const { return is_on_; }
+
+  template <class V>
+  OPTIMCORE_DEVICE_INLINE void add(int k, V x) const {
+    double& total = totals()[k * kThreads + threadIdx.x];
+    Accumulator<SumSquares> sum{total};
+    sum.add(x);
+    total = sum.total;
+  }
+
+  /// The whole block must call it. Each of the first two warps then adds up one sum.
+  OPTIMCORE_DEVICE_INLINE void save(double* first, double* second) const {
+    __syncthreads();
+    const int k = threadIdx.x / 32, lane = threadIdx.x % 32;
+    if (k >= 2) return;
+    double total = 0;
+#pragma unroll
+    for (int at = 0; at < kThreads; at += 32) total += totals()[k * kThreads + at + lane];
+    total = warp_reduce<Sum>(total);
+    if (lane == 0) *(k == 0 ? first : second) = total;
+  }
+
+ private:
+  static OPTIMCORE_DEVICE_INLINE double* totals() {
+    __shared__ double of_threads[2 * kThreads];
+    return of_threads;
+  }
+
+  bool is_on_;
+};
+
 /// The block combines `count` sets of `kSums` values. Other blocks may just have written them, so
 /// they are read past the L1 cache.
 template <class Reducer, int kSums = 1>

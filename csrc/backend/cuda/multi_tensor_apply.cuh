@@ -12,7 +12,17 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     map_chunks(const K kernel, const Pass<K::kOperands> pass, bool backwards) {
   const std::uint32_t chunk = backwards ? pass.chunk_count - 1 - blockIdx.x : blockIdx.x;
   const std::uint32_t entry = entry_of(pass, chunk);
-  if (!kernel.idle(entry)) for_each_vector(kernel, pass, chunk_in(pass, entry, chunk));
+  if constexpr (K::kTallies) {
+    const Tally tally(pass.tallies[0] != nullptr);
+    if (!kernel.idle(entry)) {
+      for_each_vector(kernel, pass, chunk_in(pass, entry, chunk), tally);
+      if (tally.is_on()) tally.save(pass.tallies[0] + chunk, pass.tallies[1] + chunk);
+    } else if (tally.is_on() && threadIdx.x == 0) {
+      pass.tallies[0][chunk] = pass.tallies[1][chunk] = kIdleTally;
+    }
+  } else if (!kernel.idle(entry)) {
+    for_each_vector(kernel, pass, chunk_in(pass, entry, chunk));
+  }
 }
 
 template <class K>

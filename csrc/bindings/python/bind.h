@@ -14,6 +14,7 @@ void bind_xla_handlers(pybind11::module_& module);
 void bind_group_norm(pybind11::module_& module);
 void bind_norms(pybind11::module_& module);
 void bind_clipping(pybind11::module_& module);
+void bind_orthogonalize(pybind11::module_& module);
 void bind_batches(pybind11::module_& module);
 void bind_accumulator(pybind11::module_& module);
 

@@ -56,7 +56,7 @@ class PythonCommunicator final : public detail::Communicator {
   }
 
  private:
-  detail::Transfer start(const char* method, auto... arguments) {
+  detail::Transfer start(const char* method, const auto&... arguments) {
     const WithGil gil;
     waits_.push_back(call_with(object_.attr(method), arguments...));
     return static_cast<detail::Transfer>(waits_.size() - 1);

@@ -35,7 +35,19 @@ Result EngineAdapter::skip_flag(Call& call, bool can_skip) {
   return flag;
 }
 
-py::tuple EngineAdapter::step(Call& call, StepOptions options, DType norm_dtype, const Task& task) {
+py::tuple EngineAdapter::step(Call& call, StepOptions options, DType norm_dtype, Task task,
+                              std::int64_t tracked) {
+  if (tracked == 0) return run(call, std::move(options), norm_dtype, task);
+  const auto vector = [&] { return call.empty(norm_dtype, {tracked}); };
+  const Result grad = vector(), update = vector(), weight = vector();
+  const std::array norms = {grad.tensor, update.tensor, weight.tensor};
+  task.norms = &norms;
+  const py::tuple info = run(call, std::move(options), norm_dtype, task);
+  return py::make_tuple(info[0], info[1], call.deliver(grad), call.deliver(update),
+                        call.deliver(weight));
+}
+
+py::tuple EngineAdapter::run(Call& call, StepOptions options, DType norm_dtype, const Task& task) {
   if (task.is_early) {
     call.run([&](const Context& context) { engine.step(call.check(), options, context, task); });
     return py::make_tuple(py::none(), py::none());

@@ -33,8 +33,10 @@ class EngineAdapter {
 
   /// Takes the step that the engine has been given. Answers with the norm, if any option needs it,
   /// and whether the step was skipped. `norm_dtype` is the widest that a weight is computed in.
-  /// An early task answers with None for both, and does not wait for offloaded state.
-  py::tuple step(Call& call, StepOptions options, DType norm_dtype, const Task& task);
+  /// An early task answers with None for both, and does not wait for offloaded state. If that
+  /// many parameters are `tracked`, their three vectors of norms follow.
+  py::tuple step(Call& call, StepOptions options, DType norm_dtype, Task task,
+                 std::int64_t tracked);
 
   /// `StepStatistics`, by name.
   py::dict statistics() const;
@@ -43,6 +45,7 @@ class EngineAdapter {
   Workspace workspace;
 
  private:
+  py::tuple run(Call& call, StepOptions options, DType norm_dtype, const Task& task);
   Result skip_flag(Call& call, bool can_skip);
 
   py::object never_skipped_;  ///< The answer of every step that cannot skip.

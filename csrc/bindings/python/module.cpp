@@ -43,6 +43,7 @@ PYBIND11_MODULE(_core, module) {
   bindings::bind_norms(module);
   bindings::bind_group_norm(module);
   bindings::bind_clipping(module);
+  bindings::bind_orthogonalize(module);
   bindings::bind_batches(module);
   bindings::bind_accumulator(module);
 }

@@ -74,7 +74,7 @@ class PlainOptimizer {
   /// precedence.
   py::tuple step(const py::object& grads, const py::dict& defaults, const py::list& groups,
                  const py::dict& shared, const py::object& grad_scale, const py::object& grad_norm,
-                 std::optional<int> mode) {
+                 std::optional<int> mode, bool tracks_norms) {
     Call call(schema_.name, paths_in(tree_.get()), &adapter_.workspace);
     const Tree::Present present = tree_->match_present(grads, grads_label_);
     call.expect(present.size());
@@ -116,8 +116,10 @@ class PlainOptimizer {
     if (schema_.needs_whole_tensors || schema_.needs_all_tensors)
       call.require_whole("use optimcore.torch");
     if (measures) call.require_whole("pass the whole norm as grad_norm");
+    if (tracks_norms) call.require_whole("track its norms with optimcore.torch");
     if (!mode) options.step_count = static_cast<std::int64_t*>(state_.step_count().data);
-    return adapter_.step(call, options, norm_dtype, {.mode = mode});
+    return adapter_.step(call, options, norm_dtype, {.mode = mode},
+                         tracks_norms ? std::ssize(averages_) : 0);
   }
 
   py::object averages() const {

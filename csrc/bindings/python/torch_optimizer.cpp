@@ -95,7 +95,7 @@ class TorchOptimizer {
                   const py::object& prepared, const py::object& communicator,
                   const py::object& grad_scale, const py::object& grad_norm,
                   const py::object& skip_if, const py::object& squares, bool is_early,
-                  std::optional<int> mode) {
+                  std::optional<int> mode, std::int64_t tracked) {
     Call call(schema_.name, paths_in(groups), &adapter_.workspace);
     Step step{call, groups, StateFinder(state), !prepared.is_none()};
     call.expect(items.is_none() ? known_.size() : py::len(items));
@@ -125,7 +125,7 @@ class TorchOptimizer {
     std::optional<PythonCommunicator> ranks;
     if (!communicator.is_none()) ranks.emplace(call, communicator, step.has_gradient);
     return adapter_.step(call, options, step.norm_dtype,
-                         {is_early, mode, ranks ? &*ranks : nullptr});
+                         {is_early, mode, ranks ? &*ranks : nullptr}, tracked);
   }
 
   /// Has the next step ask for the state to be fitted.

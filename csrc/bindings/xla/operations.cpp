@@ -4,6 +4,8 @@
 #include "bindings/xla/frame.h"
 #include "core/check.h"
 #include "core/layout.h"
+#include "optim/rules/rule.h"
+#include "optim/schema.h"
 #include "optim/state/recode.h"
 #include "optimcore/optimcore.h"
 
@@ -49,6 +51,15 @@ void clip_each_example(Frame& f) {
   per_example_layer_norm_clip(grads, sums, counts, {f.scalar(0), f.integers[1] != 0}, f.context);
 }
 
+/// numbers: Muon's packed options.
+void orthogonalize_all(Frame& f) {
+  detail::Hyperparameters group = detail::schema_named("Muon").defaults();
+  group.unpack(f.numbers, 0.0);
+  const auto muon = group.as<detail::WithOptax<MuonOptions>>();
+  orthogonalize(f.in, f.out, {muon.ns_steps, muon.ns_coefficients, muon.eps, muon.batch_axes},
+                f.context);
+}
+
 }  // namespace
 
 Scalar Frame::scalar(std::size_t input) const {
@@ -79,6 +90,7 @@ void run_operation(Frame& frame) {
                             {f.scalar(0), f.numbers[0], axes_in(f)}, f.context);
        }},
       {"encode", encode},
+      {"orthogonalize", orthogonalize_all},
       {"per_example_clip", clip_each_example},
       {"group_norm",
        [](Frame& f) {

@@ -55,9 +55,9 @@ struct Context {
   int threads = 0;
 
   /// Supplies scratch memory, aligned to 16 bytes, before anything is written, and at most once a
-  /// call (twice for Muon or offloaded state). Unless a workspace keeps it, the pointer is dropped
-  /// once the work is enqueued, so on CUDA the memory must not be reused before `stream` gets
-  /// there. The defaults are `new` and `cudaMallocAsync`.
+  /// call (twice for Muon, `orthogonalize` or offloaded state). Unless a workspace keeps it, the
+  /// pointer is dropped once the work is enqueued, so on CUDA the memory must not be reused before
+  /// `stream` gets there. The defaults are `new` and `cudaMallocAsync`.
   std::function<std::shared_ptr<void>(std::size_t bytes, Device device)> allocate;
 
   Workspace* workspace = nullptr;

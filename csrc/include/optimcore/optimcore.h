@@ -9,6 +9,7 @@
 #include "optimcore/norms.h"
 #include "optimcore/optimizer.h"
 #include "optimcore/optimizers.h"
+#include "optimcore/orthogonalize.h"
 #include "optimcore/runtime.h"
 #include "optimcore/step.h"
 #include "optimcore/tensor.h"

@@ -241,9 +241,11 @@ template <class Policy, bool kRegular>
 struct ApplyDirection : DirectionKernel<Policy, kRegular> {
   static constexpr int kDepth = ApplyDirection::kIsGeneral ? 1 : 2;
   static constexpr std::uint32_t kChunk = kRegular ? 8192 : 4096;
+  static constexpr bool kTallies = true;
 
-  template <class At, class Constants>
-  OPTIMCORE_DEVICE_INLINE void operator()(const At& at, const Constants& c) const {
+  template <class At, class Constants, class Tally>
+  OPTIMCORE_DEVICE_INLINE void operator()(const At& at, const Constants& c,
+                                          const Tally& tally) const {
     const auto [row, column] = at.gather_runs(c.factors);
     const auto stored = c.storage.on(at);
     auto moments = load_moments<AdafactorFormula>(stored);
@@ -251,7 +253,7 @@ struct ApplyDirection : DirectionKernel<Policy, kRegular> {
     const auto p = stored.weight();
     const auto u = AdafactorFormula::direction(c.grad.times(g), row, column, c.rule);
     const auto step = AdafactorFormula::update(p, u, moments, c.rule);
-    move_weight<AdafactorFormula>(stored, p, step, c.average_share);
+    move_weight<AdafactorFormula>(stored, p, step, c.average_share, tally);
     store_moments<AdafactorFormula>(stored, moments);
   }
 };

@@ -36,9 +36,9 @@ class AdafactorStages final : public RuleTables<AdafactorFormula> {
   void plan(Executor& executor, const StepInputs& inputs) override {
     require_exchange_for_shards(executor, inputs);
     // The two tables with gradients' addresses go first, as only what has changed is uploaded.
-    plan_passes(executor, regular_);
+    plan_passes(executor, inputs.tracker, regular_);
     factored_.plan(executor);
-    plan_passes(executor, irregular_);
+    plan_passes(executor, inputs.tracker, irregular_);
     plan_coefficients<Named>(executor, inputs);
   }
 
@@ -68,17 +68,19 @@ class AdafactorStages final : public RuleTables<AdafactorFormula> {
   };
 
   template <bool kRegular>
-  void plan_passes(Executor& executor, Passes<kRegular>& passes) {
+  void plan_passes(Executor& executor, NormTracker& tracker, Passes<kRegular>& passes) {
     const auto is_ours = [&](std::size_t i) { return factored_.is_regular(i) == kRegular; };
     executor.plan_reduce<MeasureStep<kRegular>>(passes.measure, passes.sums, list_,
                                                 MeasureStep<kRegular>::kChunk, is_ours);
-    executor.plan_map<ApplyDirection<FullPrecision, kRegular>>(
+    const auto full = executor.plan_map<ApplyDirection<FullPrecision, kRegular>>(
         passes.full, list_,
         [&](std::size_t i) { return is_ours(i) && is_active(i) && !is_compressed(i); });
-    executor.plan_map<ApplyDirection<Compressed, kRegular>>(
+    const auto compressed = executor.plan_map<ApplyDirection<Compressed, kRegular>>(
         passes.compressed, list_, [&](std::size_t i) {
           return compressed_count_ > 0 && is_ours(i) && is_active(i) && is_compressed(i);
         });
+    tracker.follow(passes.full.tallies, full);
+    tracker.follow(passes.compressed.tallies, compressed);
   }
 
   template <bool kRegular>

@@ -101,6 +101,9 @@ struct ApplyFast : Apply<Rule, FastPath<Rule, kMix>> {
       kHasFloat32 && Path::kEncoding != Encoding::block_int8 ? cuda::kVector : cuda::kWideVector;
   static constexpr std::uint32_t kChunk = cuda::kThreads * kWidth * 4;
   static constexpr unsigned kPrefetched = 1U << kAverage;
+  /// Even a tally that is off makes these spill registers, so tracked steps take the general
+  /// kernel.
+  static constexpr bool kTallies = false;
 };
 
 /// The number of the mix whose fast path can take this entry, if any can.

@@ -46,13 +46,14 @@ class StagedPieces {
 
   /// `chunk_of(i)` is the chunk size of entry `i`'s kernel.
   template <class ChunkOf>
-  void plan(Executor& executor, const std::vector<Entry>& entries,
+  void plan(Executor& executor, NormTracker& tracker, const std::vector<Entry>& entries,
             const std::vector<CompressedMetadata<Rule>>& metadata, ChunkOf chunk_of) {
     entries_.clear();
     pieces_.clear();
     first_chunks_.clear();
     copies_.clear();
     first_copy_.assign(1, 0);
+    chunks_before_.assign(1, 0);
     if (empty()) return;
     char* buffers = executor.allocate_large(cuda::CopyPipeline::kBuffers * kStagingBufferBytes);
     for (const auto [i, on_host] : tensors_) {
@@ -64,8 +65,10 @@ class StagedPieces {
         add_piece(entries[i], on_host, first, size, buffer);
         const auto chunks = ceil_div(entries_.back().count, std::int64_t{chunk_of(i)});
         first_chunks_.push_back({0, static_cast<std::uint32_t>(chunks)});
+        chunks_before_.push_back(chunks_before_.back() + first_chunks_.back().end);
       }
     }
+    tracker.follow(tallies_, chunks_before_, [&](std::size_t k) { return pieces_[k].entry; });
     executor.stage(staged_entries_, entries_);
     executor.stage(staged_first_chunks_, first_chunks_);
     executor.stage(prepare_.pieces, pieces_);
@@ -88,13 +91,15 @@ class StagedPieces {
       for (std::size_t k = 0; k < pieces_.size(); ++k) {
         const std::span copies(copies_.data() + first_copy_[k],
                                copies_.data() + first_copy_[k + 1]);
-        const Pass<kOperands> pass{.entries = staged_entries_ + k,
-                                   .stride_table = nullptr,
-                                   .first_chunk = &staged_first_chunks_[k].begin,
-                                   .elements = entries_[k].count,
-                                   .entry_count = 1,
-                                   .chunk_count = first_chunks_[k].end,
-                                   .chunk_size = 0};
+        Pass<kOperands> pass{.entries = staged_entries_ + k,
+                             .stride_table = nullptr,
+                             .first_chunk = &staged_first_chunks_[k].begin,
+                             .elements = entries_[k].count,
+                             .entry_count = 1,
+                             .chunk_count = first_chunks_[k].end,
+                             .chunk_size = 0};
+        if (tallies_[0] != nullptr)
+          pass.tallies = {tallies_[0] + chunks_before_[k], tallies_[1] + chunks_before_[k]};
         pipeline_->upload(k, copies, stream);
         launch(pieces_[k].entry, pass, prepare_.of_pieces + k);
         pipeline_->download(k, copies, stream);
@@ -156,11 +161,14 @@ class StagedPieces {
   std::vector<Entry> entries_;
   std::vector<typename PreparePieces<Rule>::Piece> pieces_;
   std::vector<ChunkRange> first_chunks_;
-  std::vector<std::size_t> first_copy_;  ///< And one past the last.
+  // The same, and one past the last.
+  std::vector<std::size_t> first_copy_;
+  std::vector<std::uint32_t> chunks_before_;
 
   std::vector<cuda::StagedCopy> copies_;
   const Entry* staged_entries_ = nullptr;
   const ChunkRange* staged_first_chunks_ = nullptr;
+  Tallies tallies_{};
   PreparePieces<Rule> prepare_{};
   std::unique_ptr<cuda::CopyPipeline> pipeline_;
   Device device_;

@@ -24,9 +24,10 @@ using Steps = std::span<const NSCoefficients::Triple>;
 /// growth they would matter in float16, and soon diverge, so R is then computed from X again.
 constexpr double kMostGrowth = 256;
 
-/// How many of the `steps` the next run takes. The first starts from the steepest spectrum.
-std::size_t run_length(Steps steps, bool is_first) {
-  const std::size_t most = std::min<std::size_t>(steps.size(), is_first ? 2 : 3);
+/// How many of the `steps` the next run takes. It is short if it starts from a steep spectrum:
+/// in the first run, and in any of a long iteration, which keeps bringing up smaller values.
+std::size_t run_length(Steps steps, bool is_steep) {
+  const std::size_t most = std::min<std::size_t>(steps.size(), is_steep ? 2 : 3);
   std::size_t length = 1;
   for (double growth = 1; length < most; ++length) {
     growth *= steps[length - 1][0] * steps[length - 1][0];
@@ -95,7 +96,7 @@ NewtonSchulz::NewtonSchulz(std::span<const MatrixKind> matrices,
     const double scale = input_scale(iterations[first.iteration]);
     std::size_t stage = 0;
     for (Steps steps = iterations[first.iteration]; !steps.empty();) {
-      const std::size_t length = first.is_oblong() ? run_length(steps, stage == 0) : 1;
+      const std::size_t length = first.is_oblong() ? run_length(steps, stage == 0 || scale > 1) : 1;
       stage = add_run(stage, steps.first(length), stacks, grams, scale,
                       length == steps.size() ? 1 : scale);
       steps = steps.subspan(length);

@@ -183,9 +183,9 @@ void MuonBatch::follow(const ScratchMove& move) {
   rows_.follow(move);
 }
 
-void MuonBatch::plan(Executor& executor, const Checker& check) {
-  multiplier_.emplace(check, executor, team_->dtype);
-  pieces_.plan(executor);
+void MuonBatch::plan(Executor& executor, const StepInputs& inputs) {
+  multiplier_.emplace(inputs.check, executor, team_->dtype);
+  pieces_.plan(executor, inputs.tracker);
   copies_.plan(executor);
   rows_.plan(executor);
 }
@@ -218,10 +218,11 @@ void MuonBatch::hand_back(const Executor& executor, const Prepared& prepared) {
     pending_ = executor.communicator().all_to_all(position, results_, returned_);
   if (team_->replicas.size > 1)
     pending_ = executor.communicator().all_gather(position, gathered_, batch_->gathered);
-  pieces_.advance(executor, prepared, Route::nowhere);
 }
 
 void MuonBatch::apply(const Executor& executor, const Prepared& prepared) {
+  // It needs no result. This late, it leaves the memory's bandwidth to the transfer.
+  pieces_.advance(executor, prepared, Route::nowhere);
   wait(executor);
   copies_.run(executor, prepared, Phase::apply);
   pieces_.apply_results(executor, prepared);

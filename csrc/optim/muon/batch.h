@@ -3,6 +3,7 @@
 
 #include "optim/muon/schedule.h"
 #include "optim/muon/tables.h"
+#include "optim/stages.h"
 
 namespace optimcore::detail {
 
@@ -13,7 +14,7 @@ class MuonBatch {
             std::span<const Muon::Options> groups, char* scratch);
 
   void follow(const ScratchMove& move);
-  void plan(Executor& executor, const Checker& check);
+  void plan(Executor& executor, const StepInputs& inputs);
 
   /// Writes buffered directions, and starts them on their way to their owners.
   void send(const Executor& executor, const Prepared& prepared);

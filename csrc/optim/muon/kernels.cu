@@ -8,5 +8,6 @@ namespace optimcore::detail::cuda {
 OPTIMCORE_MUON_KERNELS
 OPTIMCORE_DECIDE(PrepareStep<Muon>)
 OPTIMCORE_DECIDE(FindNormalizers)
+OPTIMCORE_DECIDE(FindInputFactors)
 
 }  // namespace optimcore::detail::cuda

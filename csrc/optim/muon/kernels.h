@@ -117,7 +117,18 @@ struct FindNormalizers : Decision {
     double squares = 0;
     for (std::uint32_t k = 0; k < piece.count_in_matrix; ++k)
       squares += sums[piece.first_of_matrix + k];
-    normalizers[entry] = piece.input_scale * Muon::normalizer(tables.options(entry), squares);
+    const Muon::Options& o = tables.options(entry);
+    normalizers[entry] = piece.input_scale * Muon::normalizer(squares, o.eps, o.optax.is_on);
+  }
+};
+
+/// The same for `orthogonalize`, whose entries are whole matrices. It replaces each sum.
+struct FindInputFactors : Decision {
+  double eps, input_scale;
+  double* sums;
+
+  OPTIMCORE_DEVICE_INLINE void operator()(double /*total*/, std::uint32_t entry) const {
+    sums[entry] = input_scale * Muon::normalizer(sums[entry], eps, false);
   }
 };
 
@@ -139,13 +150,15 @@ template <class Policy>
 struct ApplyResult : PieceKernel<Policy> {
   static constexpr unsigned kPrefetched =
       1U << kAverage | (Policy::kIsCompressed ? 1U << kWeight | 1U << kMaster | 1U << kResult : 0);
+  static constexpr bool kTallies = true;
 
-  template <class At, class Constants>
-  OPTIMCORE_DEVICE_INLINE void operator()(const At& at, const Constants& c) const {
+  template <class At, class Constants, class Tally>
+  OPTIMCORE_DEVICE_INLINE void operator()(const At& at, const Constants& c,
+                                          const Tally& tally) const {
     const auto stored = c.storage.on(at);
     const auto x = result(at);
     const auto p = stored.weight();
-    move_weight<Muon>(stored, p, Muon::finish(p, c.lr_factor * x, c.rule), c.average_share);
+    move_weight<Muon>(stored, p, Muon::finish(p, c.lr_factor * x, c.rule), c.average_share, tally);
   }
 
  private:

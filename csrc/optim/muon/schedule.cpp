@@ -134,7 +134,7 @@ std::vector<Jobs> split_rounds(Team& team, const std::vector<Jobs>& rounds) {
 /// Deals the rounds out to the fewest batches that fit, evenly, so that each batch's products take
 /// about as long as its neighbours' transfers.
 std::vector<Jobs> deal_batches(Team& team, const Jobs& jobs) {
-  const std::vector<Jobs> rounds = split_rounds(team, choose_owners(team, jobs));
+  std::vector<Jobs> rounds = split_rounds(team, choose_owners(team, jobs));
   const std::size_t limit = std::max(scratch_budget(*jobs[0]), lay_out(team, rounds));
   for (std::size_t count = 1; count < rounds.size(); count += 1 + count / 8) {
     std::vector<Jobs> batches(count);

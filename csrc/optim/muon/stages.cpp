@@ -25,8 +25,7 @@ void run_team(const Executor& executor, const Prepared& prepared, const Team& te
   for (MuonBatch& batch : batches) {
     try {
       batch.wait(executor);
-    } catch (
-        const std::exception&) {  // NOLINT(bugprone-empty-catch): the first error is the cause.
+    } catch (...) {  // NOLINT(bugprone-empty-catch): the first error is the cause.
     }
   }
   throw;
@@ -89,7 +88,7 @@ class MuonStages final : public RuleTables<Rule> {
       for (MuonBatch& batch : batches_) batch.follow({address_, address, schedule_.bytes});
     }
     address_ = address;
-    for (MuonBatch& batch : batches_) batch.plan(executor, inputs.check);
+    for (MuonBatch& batch : batches_) batch.plan(executor, inputs);
   }
 
   void run(Executor& executor, const double* squares, const Task& /*task*/) override {

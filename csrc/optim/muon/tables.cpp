@@ -68,7 +68,7 @@ void Pieces::end_matrix(std::uint32_t count, double input_scale) {
   }
 }
 
-void Pieces::plan(Executor& executor) {
+void Pieces::plan(Executor& executor, NormTracker& tracker) {
   if (pieces_.empty()) return;
   for (std::size_t i = 0; i < sources_.size(); ++i) {
     if (const auto [route, param, offset] = sources_[i]; param != nullptr)
@@ -87,8 +87,9 @@ void Pieces::plan(Executor& executor) {
     executor.reserve(normalizers_, pieces_.size());
   }
   with_policy(has_compressed_weights_, [&]<class Policy>(std::type_identity<Policy>) {
-    executor.plan_map<ApplyResult<Policy>>(
+    const auto chunks = executor.plan_map<ApplyResult<Policy>>(
         apply_, list_, [&](std::size_t i) { return sources_[i].param != nullptr; });
+    tracker.follow(apply_.tallies, chunks, [&](std::size_t i) { return pieces_[i].param; });
   });
 }
 

@@ -3,6 +3,7 @@
 
 #include "optim/muon/jobs.h"
 #include "optim/muon/kernels.h"
+#include "optim/tracking/tracker.h"
 
 namespace optimcore::detail {
 
@@ -42,7 +43,7 @@ class Pieces {
 
   void follow(const ScratchMove& move) { move(list_); }
   /// Also takes up the gradients' current addresses.
-  void plan(Executor& executor);
+  void plan(Executor& executor, NormTracker& tracker);
 
   /// Moves momentum, and writes directions. Those for the iteration are normalised.
   void advance(const Executor& executor, const Prepared& prepared, Route route) const;

@@ -130,9 +130,9 @@ struct Muon : RuleDefaults {
     return c.nesterov ? c.ahead.of(m, g) : m;  // X = μ M + (1 - μ) G
   }
 
-  /// What normalises a direction with this sum of squares.
-  static OPTIMCORE_DEVICE_INLINE double normalizer(const Options& o, double squares) {
-    const double norm = o.optax.is_on ? sqrt(squares) + o.eps : maximum(sqrt(squares), o.eps);
+  /// What normalises a direction with this sum of squares. optax adds `eps` to the norm.
+  static OPTIMCORE_DEVICE_INLINE double normalizer(double squares, double eps, bool adds_eps) {
+    const double norm = adds_eps ? sqrt(squares) + eps : maximum(sqrt(squares), eps);
     return norm == 0 ? 0 : 1 / norm;
   }
 

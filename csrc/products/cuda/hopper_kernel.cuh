@@ -53,6 +53,9 @@ struct Problems {
 
   Problem list[kCapacity];
   int tiles;
+  /// With few waves of tiles, much of the last one is idle. So diagonal tiles, which are shorter,
+  /// then come last in their problem, and every other wave takes the clusters in reverse.
+  bool evens_out;
 };
 
 struct Tile {
@@ -83,13 +86,23 @@ struct Tile {
 /// in the L2 cache, as the shorter side counts fastest.
 template <class Use>
 OPTIMCORE_DEVICE_INLINE void for_each_tile(const Problems& problems, Use use) {
-  int current = 0, first = 0;
-  for (int tile = blockIdx.x / kCluster; tile < problems.tiles; tile += gridDim.x / kCluster) {
+  const int clusters = gridDim.x / kCluster;
+  int current = 0, first = 0, place = blockIdx.x / kCluster;
+  for (int wave = 0; wave + place < problems.tiles; wave += clusters) {
+    const int tile = wave + place;
+    if (problems.evens_out) place = clusters - 1 - place;
     while (tile >= problems.list[current].end_tile) first = problems.list[current++].end_tile;
     const Problem& p = problems.list[current];
-    int row = 0, column = (tile - first) % p.tiles_per_matrix;
-    if (p.symmetric) {
+    const bool sorts = p.symmetric && problems.evens_out;
+    const int each = p.tiles_per_matrix - (sorts ? p.tiles_down : 0);
+    const int on_diagonal = tile - first - (p.end_tile - first) / p.tiles_per_matrix * each;
+    int matrix = (tile - first) / max(each, 1), row = 0, column = tile - first - matrix * each;
+    if (on_diagonal >= 0) {
+      matrix = on_diagonal / p.tiles_down;
+      row = column = on_diagonal % p.tiles_down;
+    } else if (p.symmetric) {
       while (column > row) column -= ++row;
+      row += sorts;
     } else if (p.tiles_down < p.tiles_across) {
       row = column % p.tiles_down;
       column /= p.tiles_down;
@@ -97,7 +110,7 @@ OPTIMCORE_DEVICE_INLINE void for_each_tile(const Problems& problems, Use use) {
       row = column / p.tiles_across;
       column %= p.tiles_across;
     }
-    use(Tile{&p, {(tile - first) / p.tiles_per_matrix, row * kTileSize, column * kTileSize}});
+    use(Tile{&p, {matrix, row * kTileSize, column * kTileSize}});
   }
 }
 

@@ -12,6 +12,9 @@ namespace {
 
 using namespace hopper;
 
+/// Beyond this, it pays more to take a matrix's tiles together, while it is in the L2 cache.
+constexpr int kFewWaves = 3;
+
 CUtensorMap tensor_map(const Tensor& stack) {
   static const auto kEncode =
       driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
@@ -84,6 +87,7 @@ void multiply_on_hopper(std::span<const Product> products, void* stream) {
     Problems problems{};
     for (int k = 0; k < Problems::kCapacity && next < order.size(); ++k)
       add_problem(problems, problems.list[k], *order[next++]);
+    problems.evens_out = problems.tiles <= kFewWaves * resident_clusters();
     const unsigned blocks = kCluster * std::min(problems.tiles, resident_clusters());
     launch(multiply_tiles, {blocks, stream, kSharedBytes, dependent, kCluster, kBlockThreads},
            problems);

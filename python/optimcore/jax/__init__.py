@@ -9,7 +9,7 @@ from ._adam import adam, adamw, lamb, lion, nadam, nadamw, radam
 from ._batches import per_example_global_norm_clip, per_example_layer_norm_clip
 from ._clipping import adaptive_grad_clip, clip, clip_by_block_rms, clip_by_global_norm
 from ._group_norm import group_norm
-from ._muon import muon
+from ._muon import muon, orthogonalize
 from ._norms import global_norm, unitwise_norm
 from ._optimizers import adagrad, lars, rmsprop, sgd
 
@@ -30,6 +30,7 @@ __all__ = [
     "muon",
     "nadam",
     "nadamw",
+    "orthogonalize",
     "per_example_global_norm_clip",
     "per_example_layer_norm_clip",
     "radam",

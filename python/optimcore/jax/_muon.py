@@ -11,11 +11,12 @@ from optax.contrib import MuonDimensionNumbers
 
 from .. import _core
 from .._types import Array, Number, Tree
+from ..optim.muon import Coefficients
 from . import _ffi
 from ._arguments import Common, adam_options, first_moment, transformation, with_common
 from ._call import Call, Operands, Shared
 from ._leaves import Layout, Leaf, per_leaf
-from ._sharding import Axes, Names, mesh_axes
+from ._sharding import Axes, Names, Sharded, mesh_axes
 from ._step import Choice, Rule, Transformation
 
 _STANDARD = (3.4445, -4.7750, 2.0315)
@@ -171,3 +172,35 @@ def muon(
         Rule("AdamW", adam_rate, adam_options("muon", adam)),
         choose=partial(_choose, muon_weight_dimension_numbers),
     )
+
+
+def _orthogonalize_shards(numbers: tuple[float, ...], _: Axes, *arrays: Array) -> list[Array]:
+    return _ffi.call("orthogonalize", arrays, arrays, numbers)
+
+
+def orthogonalize(
+    tree: Tree,
+    ns_steps: int = 5,
+    ns_coefficients: Coefficients = _STANDARD,
+    eps: float = 1e-7,
+    batch_axes: int | None = None,
+) -> Tree:
+    """`optimcore.orthogonalize`. Only the batch axes may be sharded, and it has no derivative."""
+    given = dict(ns_steps=ns_steps, ns_coefficients=ns_coefficients, eps=eps, batch_axes=batch_axes)
+    for name, value in given.items():
+        for number in jax.tree.leaves(value):
+            _ffi.static(f"orthogonalize: {name}", number)
+    _core.orthogonalize([], *given.values())  # This checks them.
+    _use_blas()
+    numbers = tuple(_core.schemas["Muon"].pack(given))
+    arrays, structure, paths = _ffi.flatten("orthogonalize", "tree", tree)
+    _ffi.check("orthogonalize", arrays, arrays, numbers, (), paths)
+    results = []
+    for some in (arrays[part] for part in _ffi.calls_for(len(arrays), _MATRICES_PER_CALL)):
+        names = tuple(
+            tuple(f"t{i}x{k}" if k < (batch_axes or 0) else None for k in range(x.ndim))
+            for i, x in enumerate(some)
+        )
+        own = tuple((i,) for i in range(len(some)))
+        results += Sharded(_orthogonalize_shards, (numbers,), names, names, own)(*some)
+    return structure.unflatten(results)

@@ -21,6 +21,17 @@ class StepInfo(NamedTuple):
     skipped: Array
 
 
+class Norms(NamedTuple):
+    """L2 norms from one step, as vectors on the device with an element for each parameter."""
+
+    #: Unscaled, and not yet clipped.
+    grad: Array
+    #: Of the change to the weight, before any rounding. It is 0 in a skipped step.
+    update: Array
+    #: After the step.
+    weight: Array
+
+
 class Optimizer:
     """The base of all optimizers. Hyperparameters are attributes, and may be set between steps."""
 
@@ -64,9 +75,33 @@ class Optimizer:
         table = self._table
         with table.lock:
             found = table.engine.step(
-                grads, table.defaults, table.overrides, table.shared, grad_scale, grad_norm, None
+                grads,
+                table.defaults,
+                table.overrides,
+                table.shared,
+                grad_scale,
+                grad_norm,
+                None,
+                table.tracks_norms,
             )
-        return tuple.__new__(StepInfo, found)  # Its own constructor shows in a small step.
+            table.last_norms = Norms(*found[2:]) if table.tracks_norms else None
+        return tuple.__new__(StepInfo, found[:2])  # Its own constructor shows in a small step.
+
+    @property
+    def track_norms(self) -> bool:
+        """Whether each step fills `last_norms`. It may be set at any time, and is not saved."""
+        return self._table.tracks_norms
+
+    @track_norms.setter
+    def track_norms(self, value: bool) -> None:
+        with self._table.lock:
+            self._table.tracks_norms = bool(value)
+
+    @property
+    def last_norms(self) -> Norms | None:
+        """None unless the last step was tracked. A parameter without a gradient has zeros."""
+        norms: Norms | None = self._table.last_norms
+        return norms
 
     @property
     def groups(self) -> list[Group]:

@@ -19,6 +19,7 @@ class Options(TypedDict, total=False):
     offload: Literal["state", "all"] | None
     # Only `optimcore.torch` takes the rest.
     shard_group: Any
+    replica_group: Any
     foreach: bool | None
     fused: bool | None
     capturable: bool

@@ -78,7 +78,7 @@ class AdamWScheduleFree(Optimizer):
                 return
             table, mode = self._table, MODES[train_mode]
             table.engine.step(
-                table.tree.unwrapped(), table.defaults, table.overrides, {}, None, None, mode
+                table.tree.unwrapped(), table.defaults, table.overrides, {}, None, None, mode, False
             )
             self._train_mode = train_mode
             if torch := sys.modules.get("torch"):  # It keeps casts of the weights.

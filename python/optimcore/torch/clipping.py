@@ -12,7 +12,7 @@ from .backward import placeholder
 from .dense import as_real, for_norm
 from .distributed.communicator import Communicator, Parts
 from .distributed.dtensor import aligned, copy_into, is_dtensor, local
-from .distributed.placement import ShardGroup, check_group, parts_of, placement_of
+from .distributed.placement import RankGroup, checked_group, parts_of, placement_of
 
 Parameters = Array | Iterable[Array]
 
@@ -95,7 +95,7 @@ def clip_grad_norm_(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
     *,
-    shard_group: ShardGroup = None,
+    shard_group: RankGroup = None,
 ) -> Array:
     """`torch.nn.utils.clip_grad_norm_`, with the values of `optimcore.clip_by_global_norm_`.
 
@@ -107,7 +107,7 @@ def clip_grad_norm_(
         The norm before, over all devices and shards, as a plain 0-d tensor.
     """
     where = "clip_grad_norm_"
-    check_group(where, shard_group)
+    checked_group(where, "shard_group", shard_group)
     listed = _listed(parameters, may_be_empty=shard_group is not None)
     parts = parts_of(where, listed, shard_group)
     _, grads, together = _with_grads(where, listed)

@@ -49,8 +49,8 @@ def _weakly(method: Callable[..., None]) -> Callable[..., None]:
 def _untraced(method: Callable[[Array], None]) -> Callable[[Array], None]:
     """Compiled autograd must not trace a hook, but torch's way to say so costs 10 µs a call."""
     hook = _weakly(method)
-    disabled = torch.compiler.disable(hook)
-    return lambda param: (disabled if torch.compiler.is_compiling() else hook)(param)
+    disabled, is_compiling = torch.compiler.disable(hook), torch.compiler.is_compiling
+    return lambda param: disabled(param) if is_compiling() else hook(param)
 
 
 def _unhook_all(hooked: dict[int, tuple[Array, Any]]) -> None:
@@ -335,7 +335,7 @@ class GradientHooks:
         for member in (m for m in members if m.param.grad is not None and not self._offloads(m)):
             restore(member.param)
         needs_norm = measures(self._stepper.groups) and call.grad_norm is None
-        items, squares = self._host.for_step(members, needs_norm)
+        items, squares = self._host.for_step(members, needs_norm or self._stepper.tracks_norms)
         self._stepper.step(call._replace(squares=squares), items)
         self._side.finish()
         self.refresh()

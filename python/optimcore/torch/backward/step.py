@@ -59,7 +59,7 @@ class EarlyStep:
         check_clip(stepper, clip)
         _check_disjoint(stepper, self.members)
         stepper.ranks.compare(live)
-        self._stepper, self._side = stepper, side
+        self._stepper, self._side, self._tracked = stepper, side, stepper.tracked
         self._groups = [dict(group) for group in live]
         self._read = self._hyperparameters(live)
         tensors = len(self.members)
@@ -128,7 +128,7 @@ class EarlyStep:
                 held = [local(item.grad) for item in items] + [squares] * (squares is not None)
                 place = self._side.job(self._device, held)
             with place:
-                call = Call(ranks, squares=squares, is_early=True)
+                call = Call(ranks, squares=squares, is_early=True, tracked=self._tracked)
                 self._stepper.run(self._buckets, self._groups, items, call)
             if self._estimate:
                 self._estimate.advance()

@@ -23,10 +23,12 @@ from ..._types import Array
 #: negative. After an all-reduce by maximum, such a pair adds up to 0 only if all ranks agree.
 _REFUSED, _FOUND_INF, _HASHES = range(3)
 _DIFFERENCES = (
-    "their parameters' names, shapes or order. Give each the same list, as from "
+    "their parameters' names, shapes, layouts or order. Give each the same list, as from "
     "model.named_parameters()",
     "which parameters have a gradient. Use each parameter on all ranks, or set its .grad to zeros",
-    *["their options. Give each the same"] * 2,
+    *["their options, or in track_norms. Give each the same"] * 2,
+    "their weights or gradients, which replica_group needs to be the same. Wrap the model in DDP "
+    "and step after a synchronised backward pass, or leave replica_group out",
 )
 
 
@@ -85,18 +87,18 @@ class Agreement:
         self._done.append(_Collective(replay, spans_parts))
 
     def vote(
-        self, hashes: tuple[int, ...], numbers: Callable[[], int], is_last: bool = True
+        self, hashes: tuple[int, ...], numbers: Callable[[], tuple[int, int]], is_last: bool = True
     ) -> Array:
-        """Has the next voters compare `hashes`, and if those are new also the hash of the `numbers`
+        """Has the next voters compare `hashes`, and if those are new also two hashes of `numbers`
         that may change at every step. Gives a ballot whose sum is above 0 if the step is off."""
         voters = self.voters[0]
         before = self._last_step[len(self._done) :][:1] if self._is_as_before else []
         if voters.hold_other_parts:  # They go on as before when only our own part has changed.
             before = [own for own in self._last_step if own.spans_parts][:1]
         is_new = not before or before[0].hashes != hashes
-        blank = _ballot(voters, (*hashes, 0)) if is_new else before[0].ballot
+        blank = _ballot(voters, (*hashes, 0, 0)) if is_new else before[0].ballot
         assert blank is not None
-        ballot = _ballot(voters, (*hashes, numbers())) if is_new else blank.clone()
+        ballot = _ballot(voters, (*hashes, *numbers())) if is_new else blank.clone()
         if self._result is not None and voters.hold_other_parts:
             ballot[:_HASHES].copy_(self._result[:_HASHES])
             ballot[_REFUSED] += self._result[_HASHES:].sum().to(ballot.device)

@@ -56,6 +56,8 @@ class Communicator:
             for mesh, axis in sorted(rows, key=lambda key: axis_key(*key))
         ]
         self.has_shards = bool(rows)
+        # FSDP1's `parts` are then pieces of the same tensors.
+        self._is_flat = any(own.is_flat for own in placements.values())
         self._lines = functools.cache(lambda mesh, axes: [Line.along(mesh, k) for k in axes])
 
     def __len__(self) -> int:
@@ -72,6 +74,8 @@ class Communicator:
             # Slices, because an index tensor would have to wait for its copy to the GPU.
             parts = [totals] if runs == [(0, len(self))] else [totals[a:b] for a, b in runs]
             self._reduce(parts, device, group, operation)
+        if self._is_flat and not spans_model and self._parts is not None:
+            self._reduce([totals], self._parts.device, self._parts.group, operation, True)
         if spans_model and self._parts is not None:
             total = totals.sum(0) if self._parts.is_counted else torch.zeros_like(totals[0])
             self._reduce(
@@ -107,12 +111,12 @@ class Communicator:
 
     def all_gather(self, position: int, buffer: _core.Buffer, sizes: list[int]) -> Wait:
         own = self._placements[position]
-        lines = self._lines(own.mesh, own.replica_axes)
+        lines = self._lines(own.mesh, own.replica_axes) or [Line.of(own.replica_group)]
         return self._start(partial(transfers.all_gather, sizes=sizes), lines, buffer)
 
-    @torch.inference_mode(False)  # Another thread could not write to an inference tensor.
     def _start(self, collective: Callable[..., None], lines: list[Line], *given: Any) -> Wait:
-        buffers, run = list(map(torch.from_dlpack, given)), partial(collective, lines)
+        with torch.inference_mode(False):  # Another thread could not write to such a tensor.
+            buffers, run = list(map(torch.from_dlpack, given)), partial(collective, lines)
         place = transfers.device_for(lines[0].group, buffers[0].device)
         blank = partial(torch.zeros, len(buffers[0]), dtype=torch.int8, device=place)
         count = len(buffers)

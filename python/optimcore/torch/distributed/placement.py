@@ -1,4 +1,4 @@
-"""Placing parameters, from DTensors, FSDP1 and `shard_group`, so that each element counts once."""
+"""Placing parameters, from DTensors, FSDP1 and the groups that a user names."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
@@ -13,22 +13,32 @@ from .communicator import Parts
 from .dtensor import is_dtensor, local
 
 #: A process group, or "world".
-ShardGroup: TypeAlias = Any | Literal["world"] | None
+RankGroup: TypeAlias = Any | Literal["world"] | None
 
 
-def check_group(where: str, group: ShardGroup) -> None:
+def checked_group(where: str, name: str, group: RankGroup) -> RankGroup:
     is_world = isinstance(group, str) and group == "world"
     if not (group is None or is_world or isinstance(group, dist.ProcessGroup)):
-        raise TypeError(f"{where}: shard_group must be a process group or 'world', got {group!r}")
+        raise TypeError(f"{where}: {name} must be a process group or 'world', got {group!r}")
+    return group
 
 
-def placement_of(tensor: Array) -> Placement:
+def process_group(group: RankGroup) -> Any:
+    """None if this process is alone."""
+    if group is None or not dist.is_initialized():
+        return None
+    return dist.group.WORLD if isinstance(group, str) else group
+
+
+def placement_of(tensor: Array, replica_group: Any = None) -> Placement:
     if is_dtensor(tensor):
         return Placement.of_dtensor(tensor)
-    return Placement(tuple(tensor.shape), is_flat=fsdp1.is_flat(tensor))
+    return Placement(
+        tuple(tensor.shape), replica_group=replica_group, is_flat=fsdp1.is_flat(tensor)
+    )
 
 
-def parts_of(where: str, params: Sequence[Array], group: ShardGroup) -> Parts | None:
+def parts_of(where: str, params: Sequence[Array], group: RankGroup) -> Parts | None:
     """The ranks that hold the rest of the model, beyond the shards of its DTensors: those of
     `group`, or else FSDP1's. Raises ValueError if elements would be missed or counted twice."""
     if not dist.is_initialized():
@@ -44,7 +54,7 @@ def parts_of(where: str, params: Sequence[Array], group: ShardGroup) -> Parts | 
             )
         if (group := next(iter(groups), None)) is None:
             return None
-    group = dist.group.WORLD if isinstance(group, str) else group
+    group = process_group(group)
     # The ranks that will have the same totals as we have, once all DTensors' shards are combined.
     meshes = {param.device_mesh for param in params if is_dtensor(param)}
     alike = {rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()}

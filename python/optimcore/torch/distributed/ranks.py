@@ -11,11 +11,14 @@ from ... import _core
 from ..._placement import Placement
 from ..._types import Array
 from ...optim.options import SHARED
+from ...state.slots import axis_order
+from ..clipping import squares_of
 from ..interop import deepspeed
 from . import dtensor
 from .agreement import Agreement, Voters, hash_of
 from .communicator import Communicator, Parts, axis_key
-from .placement import ShardGroup, parts_of, placement_of
+from .placement import RankGroup, parts_of, placement_of, process_group
+from .transfers import device_for
 
 Groups = list[dict[str, Any]]
 
@@ -33,9 +36,15 @@ def _numbers_in(value: Any) -> Any:
     return value if value is None or isinstance(value, str) else float(value)
 
 
+def _hash_of_limit(limit: Any) -> tuple[int, int]:
+    return hash_of(_numbers_in(limit)), 0
+
+
 class Ranks:
-    def __init__(self, rule: str, shard_group: ShardGroup) -> None:
-        self._rule, self._schema, self.shard_group = rule, _core.schemas[rule], shard_group
+    def __init__(self, rule: str, shard_group: RankGroup, replica_group: RankGroup) -> None:
+        self._rule, self._schema = rule, _core.schemas[rule]
+        self.shard_group, self._replica_group = shard_group, replica_group
+        self._replicas: Any = None  # That group, if it has other ranks.
         self.originals = deepspeed.Originals()
         self._agreement = Agreement(rule)
         defaults = self._schema.defaults() | dict.fromkeys(SHARED)
@@ -57,13 +66,15 @@ class Ranks:
         specs = list(map(dtensor.spec_of, params))
         if self._params and specs == self._specs and all(map(operator.is_, self._params, params)):
             return
-        self._placements, self._specs = list(map(placement_of, params)), specs
+        replicas = process_group(self._replica_group)
+        self._replicas = replicas if replicas is not None and replicas.size() > 1 else None
+        self._placements, self._specs = [placement_of(p, self._replicas) for p in params], specs
         self._is_flattened = self.originals.are_flattened_to(params)
         try:
             self._parts, self._problem = parts_of(self._rule, params, self.shard_group), ""
         except ValueError as error:
             self._parts, self._problem = None, str(error)
-        self._voters = _voters_of(self._placements, self._parts)
+        self._voters = _voters_of(self._placements, self._parts, next(iter(devices), self.device))
         self._is_flat = any(own.is_flat for own in self._placements)
         self._is_ambiguous = any(own.is_ambiguous for own in self._placements)
         self.matter = bool(self._voters or self._is_flat or self._is_flattened or self._problem)
@@ -74,21 +85,26 @@ class Ranks:
         self._whole = Communicator(placements, self._parts, self._agreement.record, self.agree)
 
     def placement_for_core(self, param: Array) -> _core.Placement | None:
-        return Placement.of_dtensor(param).for_core() if dtensor.is_dtensor(param) else None
+        is_shared = dtensor.is_dtensor(param) or self._replicas is not None
+        return placement_of(param, self._replicas).for_core() if is_shared else None
 
     def start(
-        self, groups: Groups, needs_norm: bool, found_inf: Array | None
+        self, groups: Groups, needs_norm: bool, tracks_norms: bool, found_inf: Array | None
     ) -> tuple[Communicator | None, Array | None]:
         """Gives a step's communicator and what it is to skip by, or refuses the step."""
         if self._params is None:
             self.follow(groups)
         spans_model = needs_norm or self._schema.needs_all_tensors
+        # Whether the ranks add up each parameter's norms.
+        self._tracks = tracks_norms and (self._whole.has_shards or self._is_flat)
         # FSDP1 may run steps in backward on only those ranks that hold a piece of a parameter.
-        is_needed = spans_model or found_inf is not None or self.shard_group is not None
+        is_needed = (
+            spans_model or self._tracks or found_inf is not None or self.shard_group is not None
+        )
         voters = [own for own in self._voters if is_needed or not own.hold_other_parts]
         self._groups, self._needs_norm = groups, needs_norm
         self._agreement.start(voters, found_inf)
-        if problem := self._refusal(spans_model):
+        if problem := self._refusal(spans_model) or (tracks_norms and self._tracking_refusal()):
             self._params = None
             raise ValueError(problem)
         if not voters:
@@ -108,6 +124,7 @@ class Ranks:
         voters = [own for own in self._voters if not own.hold_other_parts]
         if voters and self._hashed is None:
             self._groups, self._needs_norm, agreement = groups, False, Agreement(self._rule)
+            self._tracks = False
             agreement.start(voters, None)
             agreement.vote(self._hashes(bytes(len(self._placements)), True), self._hash_of_numbers)
 
@@ -129,6 +146,14 @@ class Ranks:
             )
         return self._problem if spans_model else ""
 
+    def _tracking_refusal(self) -> str:
+        where = f"{self._rule}: track_norms"
+        if self._is_flattened:
+            return f"{where} needs the model's own weights, {deepspeed.CAUSE}. Use FSDP2"
+        if self._is_flat and self.shard_group is not None:
+            return f"{where} cannot span both FSDP1's shards and shard_group. Use FSDP2"
+        return self._problem if self._is_flat else ""
+
     def agree(self, has_gradient: bytes, is_last: bool = True) -> None:
         """Takes the votes that are still due. `has_gradient` has a byte for each parameter."""
         agreement, first = self._agreement, self._groups[0]
@@ -137,9 +162,13 @@ class Ranks:
                 hashes = self._hashes(has_gradient, is_last)
                 ballot = agreement.vote(hashes, self._hash_of_numbers, is_last)
             elif is_last:
-                kind = self._needs_norm, self._schema.needs_all_tensors, first["skip_nonfinite"]
-                limit = partial(hash_of, first["max_grad_norm"] and float(first["max_grad_norm"]))
-                ballot = agreement.vote((0, 0, hash_of(kind)), limit)
+                needs = (
+                    self._needs_norm,
+                    self._schema.needs_all_tensors,
+                    self._tracks and self._is_flat,
+                )
+                kind, limit = hash_of((*needs, first["skip_nonfinite"])), first["max_grad_norm"]
+                ballot = agreement.vote((0, 0, kind), partial(_hash_of_limit, limit))
             if not is_last:
                 return
             if not agreement.voters:
@@ -150,7 +179,16 @@ class Ranks:
         choices = [list(map(group.get, self._choices)) for group in self._groups]
         if self._hashed is None or self._hashed[0] != (has_gradient, choices):
             members = [
-                (g, name, own.shape, own.cuts, own.mesh is None, param.dtype, bool(has))
+                (
+                    g,
+                    name,
+                    own.shape,
+                    own.cuts,
+                    own.mesh is None,
+                    param.dtype,
+                    self._layout(own, param),
+                    bool(has),
+                )
                 for (g, name), own, param, has in zip(
                     _names_in(self._groups),
                     self._placements,
@@ -164,10 +202,21 @@ class Ranks:
             found = [member[:-1] for member in members], members, _choices_in(choices)
             self._hashed = (has_gradient, choices), tuple(map(hash_of, found))
         params, gradients, options = self._hashed[1]
-        return params, 2 * gradients + is_last, 2 * options + self._needs_norm
+        return params, 2 * gradients + is_last, 4 * options + 2 * self._tracks + self._needs_norm
 
-    def _hash_of_numbers(self) -> int:
-        return hash_of(_numbers_in([list(map(own.get, self.options)) for own in self._groups]))
+    def _layout(self, own: Placement, param: Array) -> Any:
+        """Replicas that divide the work hand each other results in the order of their memory."""
+        divides = self._schema.needs_whole_tensors and (own.replica_axes or own.replica_group)
+        return axis_order(param.shape, param.stride()) if divides else None
+
+    def _hash_of_numbers(self) -> tuple[int, int]:
+        options = _numbers_in([list(map(own.get, self.options)) for own in self._groups])
+        # Only the matrices that plain replicas divide among them must be equal.
+        groups = (own for own in self._groups if self._replicas and own["use_muon"] is not False)
+        matrices = (p for own in groups for p in own["params"] if p.ndim > 1 and p.grad is not None)
+        copies = [x for p in matrices if not dtensor.is_dtensor(p) for x in (p, p.grad)]
+        squares = squares_of(copies).float().tolist() if copies else []
+        return hash_of(options), hash_of(squares)
 
     def aligned(self, grads: list[Array | None]) -> list[Array | None]:
         """The gradients, sharded as their parameters are. Ranks vote before they redistribute."""
@@ -210,9 +259,12 @@ def _names_in(groups: Groups) -> list[tuple[int, Any]]:
     ]
 
 
-def _voters_of(placements: Sequence[Placement], parts: Parts | None) -> list[Voters]:
+def _voters_of(placements: Sequence[Placement], parts: Parts | None, device: Any) -> list[Voters]:
     meshes = [mesh for mesh in dict.fromkeys(own.mesh for own in placements) if mesh is not None]
     axes = [(m, k) for m in meshes if m.get_coordinate() for k in range(m.ndim) if m.size(k) > 1]
     groups = dict.fromkeys(m.get_group(k) for m, k in sorted(axes, key=lambda own: axis_key(*own)))
-    voters = [Voters(tuple(groups), axes[0][0].device_type, False)] if axes else []
+    groups |= {own.replica_group: None for own in placements if own.replica_group is not None}
+    if groups:
+        device = axes[0][0].device_type if axes else device_for(next(iter(groups)), device)
+    voters = [Voters(tuple(groups), device, False)] if groups else []
     return voters + ([Voters((parts.group,), parts.device, True)] if parts else [])

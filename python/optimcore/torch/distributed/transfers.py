@@ -17,11 +17,15 @@ from ..._types import Array
 
 
 class Line(NamedTuple):
-    """The ranks along one axis of a mesh."""
+    """The ranks along one axis of a mesh, or of a group by itself."""
 
     group: Any
     #: For each coordinate, its rank in that group.
     order: list[int]
+
+    @staticmethod
+    def of(group: Any) -> "Line":
+        return Line(group, list(range(group.size())))
 
     @staticmethod
     def along(mesh: Any, axis: int) -> "Line":

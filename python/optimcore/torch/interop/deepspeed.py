@@ -9,10 +9,10 @@ import torch
 
 from ..._types import Array
 
-_CAUSE = "but a wrapper such as DeepSpeed's ZeRO has replaced them by flat slices"
-RULE_REFUSAL = f"{_CAUSE}. Use FSDP2, or an optimizer that works element by element, such as AdamW"
+CAUSE = "but a wrapper such as DeepSpeed's ZeRO has replaced them by flat slices"
+RULE_REFUSAL = f"{CAUSE}. Use FSDP2, or an optimizer that works element by element, such as AdamW"
 NORM_REFUSAL = (
-    f"max_grad_norm and skip_nonfinite need all weights at once, {_CAUSE}. Leave them off, and "
+    f"max_grad_norm and skip_nonfinite need all weights at once, {CAUSE}. Leave them off, and "
     "use the wrapper's own, such as DeepSpeed's gradient_clipping and check_grad_overflow"
 )
 

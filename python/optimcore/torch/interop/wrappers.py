@@ -9,12 +9,14 @@ from typing import Any
 
 from ...optim.options import SHARED
 
-#: Each wrapper's module, its class, and the attribute that holds the optimizer.
-_WRAPPERS = (
-    ("accelerate.optimizer", "AcceleratedOptimizer", "optimizer"),
-    ("torch.distributed.optim.zero_redundancy_optimizer", "ZeroRedundancyOptimizer", "optim"),
-)
 _NAMES = (*SHARED, "last_step", "step_in_backward", "accumulating", "ema", "swap_ema")
+#: ZeRO's optimizer has only some of the wrapper's parameters, so its norms are not the wrapper's.
+_WITH_NORMS = (*_NAMES, "track_norms", "last_norms")
+#: Each wrapper's module, its class, the attribute that holds the optimizer, and what it passes on.
+_WRAPPERS = (
+    ("accelerate.optimizer", "AcceleratedOptimizer", "optimizer", _WITH_NORMS),
+    ("torch.distributed.optim", "ZeroRedundancyOptimizer", "optim", _NAMES),
+)
 
 
 class _Forwarded:
@@ -47,8 +49,8 @@ class _Forwarded:
 
 def forward_attributes(ours: type) -> None:
     """Gives the properties to the wrappers that have been imported."""
-    for module, name, inner in _WRAPPERS:
+    for module, name, inner, attributes in _WRAPPERS:
         cls = getattr(sys.modules.get(module), name, None)
-        for attribute in _NAMES if cls is not None else ():
+        for attribute in attributes if cls is not None else ():
             if not hasattr(cls, attribute):
                 setattr(cls, attribute, _Forwarded(attribute, inner, ours))

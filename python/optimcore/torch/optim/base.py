@@ -12,13 +12,13 @@ import torch
 from ... import _core
 from ..._interrupts import deferred_interrupts
 from ..._types import Array, Number
-from ...optim.base import StepInfo
+from ...optim.base import Norms, StepInfo
 from ...optim.old_options import upgraded
 from ...optim.options import DEFAULTS, SHARED, gather, with_keywords
 from ..backward.handle import InBackward
 from ..backward.hooks import GradientHooks, GroupWithOffload
 from ..backward.running_clip import Clip
-from ..distributed.placement import ShardGroup, check_group
+from ..distributed.placement import RankGroup, checked_group
 from ..distributed.ranks import Ranks
 from ..interop import distributed_checkpoint, grad_scaler, wrappers, zero
 from ..interop.torch_internals import is_profiling
@@ -54,13 +54,18 @@ class Optimizer(torch.optim.Optimizer):
         defaults = gather(rule.name, arguments, rule.keywords) | dict(rule.constants)
         for name in (name for name, usual in rule.omitted.items() if defaults[name] is usual):
             del defaults[name]
-        check_group(rule.name, shard_group := defaults.pop("shard_group"))
-        self._assemble(arguments["options"], shard_group or zero.enclosing_group())
+        shards, replicas = (
+            checked_group(rule.name, name, defaults.pop(name, None))
+            for name in ("shard_group", "replica_group")
+        )
+        self._assemble(arguments["options"], shards or zero.enclosing_group(), replicas)
         torch.optim.Optimizer.__init__(self, defaults.pop("params"), defaults)
 
-    def _assemble(self, chosen: Iterable[str], shard_group: ShardGroup = None) -> None:
+    def _assemble(
+        self, chosen: Iterable[str], shards: RankGroup = None, replicas: RankGroup = None
+    ) -> None:
         wrappers.forward_attributes(Optimizer)
-        self._stepper = Stepper(self, self._rule, Ranks(self._rule.name, shard_group))
+        self._stepper = Stepper(self, self._rule, Ranks(self._rule.name, shards, replicas))
         self._hooks = GradientHooks(self._stepper)
         # The options that the user has set, which no checkpoint should replace unnoticed.
         self._chosen = set(chosen)
@@ -113,6 +118,22 @@ class Optimizer(torch.optim.Optimizer):
     @last_step.setter
     def last_step(self, info: StepInfo | None) -> None:
         self._stepper.last_step = info
+
+    @property
+    def track_norms(self) -> bool:
+        """Whether each step fills `last_norms`. It may be set at any time, and is not saved."""
+        return self._stepper.tracks_norms
+
+    @track_norms.setter
+    def track_norms(self, value: bool) -> None:
+        with self._stepper.lock:
+            self._stepper.tracks_norms = bool(value)
+
+    @property
+    def last_norms(self) -> Norms | None:
+        """Each parameter's `grad`, `update` and `weight` norms, over all its shards, if the last
+        step was tracked. A parameter without a gradient has zeros."""
+        return self._stepper.last_norms
 
     def _completed(self, group: Group, earlier: list[Group]) -> Group:
         """Has torch check a new group against the `earlier` ones, and fill in its defaults."""

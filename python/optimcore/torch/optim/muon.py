@@ -13,7 +13,7 @@ from . import old_muon_groups
 from .base import Optimizer
 from .groups import Group
 from .muon_groups import muon_groups
-from .rule import Rule
+from .rule import KEYWORDS, Rule
 
 _ADDED_OPTIONS = (
     "use_muon adamw_betas adamw_eps batch_axes split normuon_beta cautious_decay transposed"
@@ -38,10 +38,14 @@ class Muon(Optimizer):
 
     `params` may be the model itself, which means `muon_groups(model)`. A group's `betas` are
     taken for `adamw_betas`, and with `use_muon=False` its `eps` for `adamw_eps`.
+
+    `replica_group` is a process group, or "world", whose ranks have the same weights and gradients,
+    as under DDP. They then divide the matrices among them. DTensors need no such argument.
     """
 
     _rule = Rule(
         "Muon",
+        keywords=KEYWORDS | {"replica_group": None},
         added_options=tuple(_ADDED_OPTIONS.split()),
         omitted={"offload": None, "transposed": False},
         misfit=_misfit,

@@ -41,4 +41,4 @@ class Rule:
 
     @property
     def schema(self) -> _core.Schema:
-        return _core.schemas[self.name]
+        return _core.schema_named(self.name)

@@ -16,7 +16,7 @@ import torch
 from ... import _core
 from ..._interrupts import deferred_interrupts
 from ..._types import Array
-from ...optim.base import StepInfo
+from ...optim.base import Norms, StepInfo
 from ...state.slots import as_slots
 from ..clipping import squares_of
 from ..dense import as_real, is_sparse
@@ -31,7 +31,7 @@ from .unstarted import UnstartedAverages
 
 
 class Call(NamedTuple):
-    """The engine's arguments beside the parameters. csrc/optim/engine.h has the last three."""
+    """The engine's arguments beside the parameters. csrc/optim/engine.h explains the last ones."""
 
     communicator: Communicator | None = None
     grad_scale: Any = None
@@ -40,10 +40,16 @@ class Call(NamedTuple):
     squares: Any = None
     is_early: bool = False
     mode: int | None = None
+    #: The number of all parameters, if their norms are wanted.
+    tracked: int = 0
 
 
 def _to(value: Any, device: Any) -> Any:
     return value.to(device) if torch.is_tensor(value) and value.is_cuda else value
+
+
+def _sum(vectors: Sequence[Array]) -> Array:
+    return sum((own.to(vectors[-1].device) for own in vectors[:-1]), vectors[-1])
 
 
 class Stepper:
@@ -60,7 +66,9 @@ class Stepper:
         self.engine = self._engines[None]
         self.unstarted = UnstartedAverages()
         self.last_step: StepInfo | None = None
-        self.holds_averages = self.is_half_loaded = self.was_captured = False
+        self.last_norms: Norms | None = None
+        self._norms: list[Any] = []  # From this step's calls so far, each of some parameters.
+        self.tracks_norms = self.holds_averages = self.is_half_loaded = self.was_captured = False
 
     @property
     def groups(self) -> list[Group]:
@@ -74,6 +82,10 @@ class Stepper:
 
     def members(self) -> list[Member]:
         return members_of(self.groups)
+
+    @property
+    def tracked(self) -> int:
+        return sum(len(group["params"]) for group in self.groups) if self.tracks_norms else 0
 
     def check(self, groups: list[Group]) -> None:
         if any(group["differentiable"] for group in groups):
@@ -141,7 +153,9 @@ class Stepper:
         if call.grad_norm is not None and is_dtensor(call.grad_norm):
             call = call._replace(grad_norm=call.grad_norm.full_tensor())
         with self.lock:
-            groups = self.groups
+            groups, self._norms = self.groups, []
+            if self.tracks_norms:
+                call = call._replace(tracked=self.tracked)
             try:
                 joined = self._join(groups, call) if self.ranks.matter else call
                 self.require_ready()
@@ -156,7 +170,9 @@ class Stepper:
 
     def _join(self, groups: list[Group], call: Call) -> Call:
         needs_norm = measures(groups) and call.grad_norm is None
-        communicator, skip_if = self.ranks.start(groups, needs_norm, call.skip_if)
+        communicator, skip_if = self.ranks.start(
+            groups, needs_norm, self.tracks_norms, call.skip_if
+        )
         return call._replace(communicator=communicator, skip_if=skip_if)
 
     def _step_slowly(self, groups: list[Group], items: list[Item] | None, call: Call) -> None:
@@ -187,8 +203,14 @@ class Stepper:
         return self._keep(step(groups, self.state, items, None, *call), call)
 
     def _keep(self, answer: Any, call: Call) -> bool:
+        if answer is not None and call.tracked:
+            self._norms.append(answer[2:])
         if answer is not None and not call.is_early and call.mode is None:
-            self.last_step = tuple.__new__(StepInfo, answer)
+            self.last_step = tuple.__new__(StepInfo, answer[:2])
+            self.last_norms = (
+                Norms(*map(_sum, zip(*self._norms, strict=True))) if self._norms else None
+            )
+            self._norms = []
         return answer is not None
 
     def _prepare_and_run(
@@ -241,7 +263,7 @@ class Stepper:
                 f"{self.rule.name}: grads{path_of(groups, item.position)} is sparse, which only "
                 "SGD and Adagrad take. Use one of those, or sparse=False in the layer"
             )
-        return sparse.stand_in(item, self.state[item.param], groups[item.group])
+        return sparse.stand_in(item, self.state[item.param], groups[item.group], self.tracks_norms)
 
     def _run_on_devices(
         self, run: Any, devices: dict[Any, list[Item]], items: list[Item], call: Call
@@ -263,8 +285,11 @@ class Stepper:
             )
             for device, own in devices.items()
         }
-        for device in list(devices)[1:] if call.mode is None else ():
+        # The first device counts the step in the groups, so it goes after all that read those.
+        order = list(reversed(devices))
+        for device in order[1:] if call.mode is None else ():
             # This checks all, and changes nothing.
             run(device, devices[device], calls[device]._replace(skip_if=1.0))
-        answers = [run(device, own, calls[device]) for device, own in devices.items()]
-        return answers[0]
+        *others, answer = (run(device, devices[device], calls[device]) for device in order)
+        self._norms += [own[2:] for own in others if call.tracked]
+        return answer

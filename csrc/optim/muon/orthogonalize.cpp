@@ -1,0 +1,117 @@
+// Muon's schedule and iteration, between two copies in place of its passes.
+#include "optimcore/orthogonalize.h"
+
+#include <list>
+
+#include "core/aliasing.h"
+#include "grad/clip_kernels.h"
+#include "optim/muon/kernels.h"
+#include "optim/muon/schedule.h"
+#include "optim/rules/list.h"
+
+namespace optimcore {
+namespace detail {
+namespace {
+
+void check_tensors(Checker& check, std::span<const Tensor> matrices, std::span<const Tensor> out,
+                   const Muon::Options& options) {
+  check.length("out", out.size(), matrices.size());
+  AliasCheck aliasing(check, matrices.size());
+  for (std::size_t i = 0; i < matrices.size(); ++i) {
+    const Name name{"tree", i};
+    const Tensor& x = matrices[i];
+    check.floating(name, x);
+    if (std::ssize(x.shape) < Muon::row_axis(options) + 2)
+      check.fail(name, "has shape " + to_text(x.shape) + ", which holds no matrix: leave it out");
+    if (const std::string problem = Muon::misfit(options, x.shape); !problem.empty())
+      check.fail(name, problem);
+    check.like({"out", i}, out[i], x.shape, x.dtype);
+    if (!same_view(x, out[i])) aliasing.read(name, x);
+    aliasing.write({"out", i}, out[i]);
+  }
+  aliasing.check_disjoint();
+}
+
+class OrthogonalizedBatch {
+ public:
+  OrthogonalizedBatch(Executor& executor, const Checker& check, const Schedule& schedule,
+                      const Team& team, const ScheduledBatch& batch, std::span<const Tensor> out,
+                      Scratch scratch)
+      : multiplier_(check, executor, team.dtype), own_(schedule, team, batch, scratch) {
+    for (std::size_t j = 0; j < batch.jobs.size(); ++j) {
+      const Job& job = batch.jobs[j];
+      const JobMatrix& matrix = job.matrices[0];
+      const std::size_t number = own_.numbers[j][0];
+      const Tensor from = job.box.in(job.param->weight()),
+                   to = job.box.in(out[job.param->position]);
+      const Tensor input =
+          matrix.stored.shaped_like(from, matrix.box, own_.iteration.input(number));
+      const Tensor result =
+          matrix.stored.shaped_like(from, matrix.box, own_.iteration.result(number));
+      inputs_.add({&from, &input});
+      results_.add({&result, &to});
+    }
+    executor.plan_reduce<Measure<SumSquares>>(measure_, sums_, inputs_);
+    executor.plan_map<Scale>(normalize_, inputs_);
+    executor.plan_map<Scale>(copy_, results_);
+    executor.stage(one_on_device_, one_);
+  }
+
+  void run(const Executor& executor, FindInputFactors find) const {
+    executor.reduce_locally(Measure<SumSquares>{}, measure_, sums_);
+    find.sums = sums_.per_entry;
+    executor.decide(find, nullptr, measure_.entry_count);
+    executor.map(Scale{{}, {sums_.per_entry}, false}, normalize_, Order::backwards);
+    own_.iteration.run(executor, multiplier_);
+    executor.map(Scale{{}, {one_on_device_, 0}, false}, copy_, Order::forwards);
+  }
+
+ private:
+  Multiplier multiplier_;
+  OwnMatrices own_;
+  TensorList<kPair> inputs_, results_;
+  Pass<kPair> measure_{}, normalize_{}, copy_{};
+  Sums sums_{};
+  std::vector<double> one_ = {1};
+  const double* one_on_device_ = nullptr;
+};
+
+}  // namespace
+}  // namespace detail
+
+void orthogonalize(std::span<const Tensor> matrices, std::span<const Tensor> out,
+                   const OrthogonalizeOptions& options, const Context& context) {
+  using namespace detail;
+  Checker check("orthogonalize", context);
+  MuonOptions given;
+  given.ns_steps = options.ns_steps;
+  given.ns_coefficients = options.ns_coefficients;
+  given.eps = options.eps;
+  given.batch_axes = options.batch_axes;
+  Hyperparameters group(schema_of(given), given);
+  group.validate(check, Name::kWhole);
+  const auto muon = group.as<detail::Muon::Options>();
+  check_tensors(check, matrices, out, muon);
+
+  std::vector<MuonParameter> params;
+  params.reserve(matrices.size());
+  for (std::uint32_t i = 0; i < matrices.size(); ++i)
+    params.push_back({i, i, 0, {matrices[i]}, {}, {}});
+  const Schedule schedule = make_schedule(params, {&muon, 1}, false);
+  if (schedule.teams.empty()) return;
+
+  Executor executor(check.device(), context);
+  char* scratch = aligned(executor.allocate_large(schedule.bytes + Scratch::kAlignment));
+  std::list<OrthogonalizedBatch> batches;  // They must stay in place.
+  for (const Team& team : schedule.teams) {
+    for (const ScheduledBatch& batch : team.batches) {
+      batches.emplace_back(executor, check, schedule, team, batch, out,
+                           Scratch(executor.device(), scratch + team.offsets.iteration));
+    }
+  }
+  executor.commit();
+  const FindInputFactors find{{}, muon.eps, input_scale(schedule.iterations[0]), nullptr};
+  for (const OrthogonalizedBatch& batch : batches) batch.run(executor, find);
+}
+
+}  // namespace optimcore
