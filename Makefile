@@ -27,7 +27,7 @@ test lint: TESTS := ON
 
 test: $(VENV)/has-test install
 	$(VENV)/bin/ctest --test-dir $(BUILD) --output-on-failure
-	OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest -q -n 2
+	OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/has-lint install
 	$(VENV)/bin/ruff check .

@@ -8,7 +8,7 @@ simulated link, which holds a transfer's stream for as long as its bytes would t
 import argparse
 import importlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from itertools import product
 from typing import Any
@@ -68,10 +68,12 @@ class Link:
         if self.delivers and name == "all_to_all_single":
             target.copy_(others[0])
 
-    def installed(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def installed(self) -> Iterator[None]:
         names = "all_to_all_single all_gather all_gather_single all_gather_into_tensor broadcast"
         carriers: dict[str, Any] = {name: partial(self._carry, name) for name in names.split()}
-        return mock.patch.multiple(dist, create=True, **carriers)
+        with mock.patch.multiple(dist, create=True, **carriers):
+            yield
 
 
 @contextmanager

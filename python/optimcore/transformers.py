@@ -32,7 +32,6 @@ __all__ = ["Adafactor", "attach"]
 Adafactor.__module__, Adafactor.__name__, Adafactor.__qualname__ = __name__, *["Adafactor"] * 2
 
 _Trainer = TypeVar("_Trainer", bound=transformers.Trainer)
-_CLIPPING_METHODS = ("_clip_grad_norm", "_get_grad_norm")
 #: Under these, each rank has whole gradients or DTensors, and calls the optimizer's own `step`.
 _PLAIN_DISTRIBUTIONS = ("NO", "MULTI_CPU", "MULTI_GPU")
 #: Among an optimizer's keywords, the trainer takes any of these for its groups, the last first.
@@ -80,17 +79,18 @@ def attach(
     _check_rule(trainer, cls, options)
     # Bad options are refused now, and not once training starts.
     trial = cls([torch.zeros(1)], **_hyperparameters(cls, trainer.args) | options)
-    clipping = _ClipInStep(trainer, options)
+    attached = _Attached(trainer, options)
     frees_gradients = in_backward or options.get("offload") == "all"
     if frees_gradients:
         _check_can_free_gradients(trainer, in_backward)
     if in_backward:
-        clipping.adopt(trial).max_grad_norm = clipping.limit()
+        attached.set_limit(attached.adopt(trial))
         trial.step_in_backward(clip).remove()
     elif clip is not None:
         raise ValueError("attach: clip is for in_backward=True. Without that, clipping is exact")
 
-    _undo_earlier_call(trainer)
+    for callback in [x for x in trainer.callback_handler.callbacks if isinstance(x, _Patch)]:
+        callback.undo()  # Of an earlier call.
     given = getattr(trainer.optimizer_cls_and_kwargs, "given", trainer.optimizer_cls_and_kwargs)
 
     class Deferred(torch.optim.Optimizer):
@@ -102,24 +102,22 @@ def attach(
             if issubclass(cls, _optimizers.Muon):
                 are_groups = all(isinstance(group, dict) for group in groups)
                 groups = divided(groups if are_groups else [{"params": groups}], trainer.model)
-                if _takes(cls, "replica_group") and is_ddp_on_one_node(
-                    trainer.accelerator, trainer.model
-                ):
+                if _takes(cls, "replica_group") and is_ddp_on_one_node(trainer):
                     keywords.setdefault("replica_group", "world")
-            made = clipping.adopt(cls(groups, **keywords))
+            made = attached.adopt(cls(groups, **keywords))
             if clip == "running":  # A distributed checkpoint loads only the keys that are there.
                 made.param_groups[0][running_clip.HISTORY] = []
             return made
 
     trainer.optimizer_cls_and_kwargs = _Choice((Deferred, {}))
     trainer.optimizer_cls_and_kwargs.given = given
-    trainer.add_callback(_TakesEffect(trainer, clipping))
+    _TakesEffect(attached)
     if _can_take_over_clipping(trainer):
-        clipping.install()
+        _ClipInStep(attached)
     if frees_gradients:
-        _FreeInBackward(trainer, clipping, in_backward, clip).install()
+        _FreeInBackward(attached, in_backward, clip)
     if issubclass(cls, _optimizers.AdamWScheduleFree):
-        _SavesTheAverage(trainer, clipping).install()
+        _SavesTheAverage(attached)
     return trainer
 
 
@@ -127,18 +125,6 @@ class _Choice(tuple[Any, ...]):
     """The trainer's `optimizer_cls_and_kwargs`, which remembers those that the user had `given`."""
 
     given: Any = None
-
-
-def _is_ours(method: Any) -> bool:
-    return isinstance(getattr(method, "__self__", None), _CALLBACKS)
-
-
-def _undo_earlier_call(trainer: Any) -> None:
-    for callback in _CALLBACKS:
-        trainer.remove_callback(callback)
-    for name in (*_CLIPPING_METHODS, "training_step", "save_model"):
-        if _is_ours(vars(trainer).get(name)):
-            delattr(trainer, name)
 
 
 def _optim_args(cls: Any, args: Any) -> dict[str, Any]:
@@ -226,13 +212,10 @@ def _hyperparameters(cls: Any, args: Any) -> dict[str, Any]:
 
 
 def _can_take_over_clipping(trainer: Any) -> bool:
-    for name in _CLIPPING_METHODS:
-        method = getattr(trainer, name, None)
-        if _is_ours(method):
-            continue
-        if (
-            method is None
-            or getattr(method, "__func__", None) is not vars(transformers.Trainer)[name]
+    for name in _ClipInStep.replaces:
+        function = getattr(getattr(trainer, name, None), "__func__", ...)
+        if function not in (
+            getattr(cls, name, None) for cls in (transformers.Trainer, _ClipInStep)
         ):
             return False
     if trainer.is_fsdp_enabled:
@@ -241,154 +224,146 @@ def _can_take_over_clipping(trainer: Any) -> bool:
     return is_plain and not transformers.utils.is_sagemaker_mp_enabled()
 
 
-class _ClipInStep(transformers.TrainerCallback):
-    """Stands in for the trainer's two passes over the gradients."""
+class _Attached:
+    """The optimizer that `attach` makes for a trainer, and the limit that it is to clip to."""
 
     def __init__(self, trainer: Any, options: dict[str, Any]) -> None:
-        self._trainer, self._options = trainer, options
+        self.trainer, self._has_own_limit = trainer, "max_grad_norm" in options
         self.made: Any = None
-        self._own_limit: float | None = None
-        self._norm: Array | None = None
-
-    def install(self) -> None:
-        trainer = self._trainer
-        self._clip, self._measure = trainer._clip_grad_norm, trainer._get_grad_norm
-        trainer._clip_grad_norm, trainer._get_grad_norm = self.clip, self.norm
-        trainer.add_callback(self)
 
     def adopt(self, optimizer: Optimizer) -> Optimizer:
-        self.made, self._own_limit = optimizer, optimizer.max_grad_norm
+        self.made, self._limit = optimizer, optimizer.max_grad_norm or math.inf
         return optimizer
 
     def optimizer(self) -> Optimizer | None:
         """None if a subclass or the user has put another in its place, or around it."""
-        found = self._trainer.optimizer
+        found = self.trainer.optimizer
         while isinstance(found, AcceleratedOptimizer):
             found = found.optimizer
         return self.made if found is self.made else None
 
-    def is_stepped(self) -> bool:
-        """Whether the trainer's optimizer is ours, or wraps it."""
+    def set_limit(self, optimizer: Optimizer) -> Optimizer:
+        """Infinity stands for none, because the trainer logs a norm even then."""
+        trainers = 0 if self._has_own_limit else self.trainer.args.max_grad_norm
+        limit = min(trainers if trainers > 0 else math.inf, self._limit)
+        if optimizer.max_grad_norm != limit:  # A checkpoint may have brought another.
+            optimizer.max_grad_norm = limit
+        return optimizer
+
+
+class _Patch(transformers.TrainerCallback):
+    """A callback that installs itself, and stands in for the trainer's methods that it names."""
+
+    replaces: tuple[str, ...] = ()
+
+    def __init__(self, attached: _Attached) -> None:
+        self._attached, self._trainer = attached, attached.trainer
+        self._theirs = {name: getattr(self._trainer, name) for name in self.replaces}
+        vars(self._trainer).update({name: getattr(self, name) for name in self.replaces})
+        self._trainer.add_callback(self)
+
+    def undo(self) -> None:
+        self._trainer.remove_callback(self)
+        for name in self.replaces:
+            if getattr(self._trainer, name) == getattr(self, name):
+                delattr(self._trainer, name)
+
+
+class _TakesEffect(_Patch):
+    """Refuses to train unless the trainer's optimizer is the attached one, or wraps it."""
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
         found = [self._trainer.optimizer]
-        for _ in range(4):
-            if self.made is not None and any(x is self.made for x in found):
-                return True
+        for _depth in range(4):
+            if any(x is self._attached.made is not None for x in found):
+                return
             inner = (x for wrapper in found for x in vars(wrapper).values())
             found = [x for x in inner if hasattr(x, "step") and hasattr(x, "__dict__")]
-        return False
+        raise RuntimeError(
+            "attach: this trainer has made another optimizer, and would not use the attached "
+            "one. If its create_optimizer is overridden, build one of optimcore.torch there. "
+            'Under DeepSpeed, delete the "optimizer" block from the config'
+        )
 
-    def limit(self) -> float:
-        """Infinity for none, because the trainer logs a norm even then."""
-        trainers = 0 if "max_grad_norm" in self._options else self._trainer.args.max_grad_norm
-        return min(trainers if trainers > 0 else math.inf, self._own_limit or math.inf)
 
-    def set_limit(self, optimizer: Optimizer) -> None:
-        if optimizer.max_grad_norm != self.limit():  # A checkpoint may have brought another.
-            optimizer.max_grad_norm = self.limit()
+class _ClipInStep(_Patch):
+    """Stands in for the trainer's two passes over the gradients."""
 
-    def clip(self, model: Any) -> Array | None:
-        return self._clip(model) if self.optimizer() is None else None
+    replaces = ("_clip_grad_norm", "_get_grad_norm")
+    _norm: Array | None = None
 
-    def norm(self, model: Any, grad_norm: Array | None = None) -> Array:
+    def _clip_grad_norm(self, model: Any) -> Array | None:
+        return None if self._attached.optimizer() else self._theirs["_clip_grad_norm"](model)
+
+    def _get_grad_norm(self, model: Any, grad_norm: Array | None = None) -> Array:
         """The trainer asks before the step but logs after it, so this is filled in later."""
-        if (optimizer := self.optimizer()) is None:
-            return self._measure(model, grad_norm)
-        self.set_limit(optimizer)
+        if (optimizer := self._attached.optimizer()) is None:
+            return self._theirs["_get_grad_norm"](model, grad_norm)
         self._trainer.accelerator.unscale_gradients()  # Callbacks expect that, under float16.
-        optimizer.last_step = None
+        self._attached.set_limit(optimizer).last_step = None
         self._norm = torch.full((), math.nan, device="cpu")
         return self._norm
 
     def on_optimizer_step(self, *_: Any, **__: Any) -> None:
-        optimizer = self.optimizer()
+        optimizer = self._attached.optimizer()
         # After an overflow GradScaler does not call the step at all.
         if self._norm is not None and optimizer is not None and optimizer.last_step is not None:
             self._norm.data = optimizer.last_step.grad_norm
 
 
-class _FreeInBackward(transformers.TrainerCallback):
+class _FreeInBackward(_Patch):
     """Has the optimizer take gradients during the trainer's backward passes."""
 
-    def __init__(self, trainer: Any, clipping: _ClipInStep, steps: bool, clip: Clip) -> None:
-        self._trainer, self._clipping, self._steps, self._clip = trainer, clipping, steps, clip
-        self._handle: InBackward | None = None
+    replaces = ("training_step",)
+    _handle: InBackward | None = None
 
-    def install(self) -> None:
-        self._training_step = self._trainer.training_step
-        self._trainer.training_step = self.training_step
-        self._trainer.add_callback(self)
+    def __init__(self, attached: _Attached, steps: bool, clip: Clip) -> None:
+        super().__init__(attached)
+        self._steps, self._clip = steps, clip
 
     def _optimizer(self) -> Optimizer:
-        if (optimizer := self._clipping.optimizer()) is None:
+        if (optimizer := self._attached.optimizer()) is None:
             raise RuntimeError(
                 "attach: in_backward and offload='all' need the trainer to step the attached "
                 "optimizer itself, but another has taken its place"
             )
-        return optimizer
+        return self._attached.set_limit(optimizer)
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.on_train_end()
         _check_can_free_gradients(self._trainer, self._steps)
         optimizer = self._optimizer()
         optimizer.zero_grad()  # The trainer clears only the model's, after an error in a last run.
-        self._clipping.set_limit(optimizer)
-        if self._steps:
-            self._handle = optimizer.step_in_backward(self._clip)
+        self._handle = optimizer.step_in_backward(self._clip) if self._steps else None
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         if self._handle is not None:
             self._handle.remove()
 
     def training_step(self, *arguments: Any, **options: Any) -> Any:
-        optimizer = self._optimizer()
-        self._clipping.set_limit(optimizer)
-        is_last = self._trainer.accelerator.sync_gradients
+        optimizer, is_last = self._optimizer(), self._trainer.accelerator.sync_gradients
         try:
             with contextlib.nullcontext() if is_last else optimizer.accumulating():
-                return self._training_step(*arguments, **options)
+                return self._theirs["training_step"](*arguments, **options)
         except BaseException as error:
             if self._handle is not None:
                 self._handle.explain(error)
             raise
 
 
-class _TakesEffect(transformers.TrainerCallback):
-    """Refuses to train with another optimizer than the attached one."""
-
-    def __init__(self, trainer: Any, clipping: _ClipInStep) -> None:
-        self._trainer, self._clipping = trainer, clipping
-
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
-        if not self._clipping.is_stepped():
-            raise RuntimeError(
-                "attach: this trainer has made another optimizer, and would not use the attached "
-                "one. If its create_optimizer is overridden, build one of optimcore.torch there. "
-                'Under DeepSpeed, delete the "optimizer" block from the config'
-            )
-
-
-class _SavesTheAverage(transformers.TrainerCallback):
+class _SavesTheAverage(_Patch):
     """Has a schedule-free model hold its average when it is saved, and when training ends."""
 
-    def __init__(self, trainer: Any, clipping: _ClipInStep) -> None:
-        self._trainer, self._clipping = trainer, clipping
-
-    def install(self) -> None:
-        self._save_model = self._trainer.save_model
-        self._trainer.save_model = self.save_model
-        self._trainer.add_callback(self)
+    replaces = ("save_model",)
 
     def save_model(self, *arguments: Any, **options: Any) -> Any:
         self.on_epoch_end()
-        return self._save_model(*arguments, **options)
+        return self._theirs["save_model"](*arguments, **options)
 
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
         """The end of training would be too late: the trainer may have loaded its best model."""
-        if self._clipping.made is not None:
-            self._clipping.made.eval()
+        if self._attached.made is not None:
+            self._attached.made.eval()
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self._clipping.made.train()
-
-
-_CALLBACKS = (_ClipInStep, _FreeInBackward, _TakesEffect, _SavesTheAverage)
+        self._attached.made.train()

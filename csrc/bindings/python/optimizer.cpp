@@ -158,15 +158,15 @@ class PlainOptimizer {
     call.run([&](const Context& context) { start(state_.blocks(), weights, averages, context); });
   }
 
-  /// Of the owners of state: the parameters, and then the groups if they have any.
-  std::size_t size() const { return state_.size(); }
-
-  /// An owner's path, and its slots.
-  py::tuple slots(std::size_t i) const {
-    const std::string path = i < averages_.size()
-                                 ? "params" + tree_->path(i)
-                                 : "groups[" + std::to_string(i - averages_.size()) + "]";
-    return py::make_tuple(path, describe(state_.slots(i)));
+  /// The path and the slots of each owner of state: the parameters, then any groups that have it.
+  py::list slots() const {
+    py::list owners;
+    for (std::size_t i = 0, count = averages_.size(); i < state_.size(); ++i) {
+      const std::string path =
+          i < count ? "params" + tree_->path(i) : "groups[" + std::to_string(i - count) + "]";
+      owners.append(py::make_tuple(path, describe(state_.slots(i))));
+    }
+    return owners;
   }
 
   /// Copies between state and numpy arrays of its layout, and waits. Each array comes with its
@@ -298,7 +298,6 @@ void bind_optimizer(py::module_& module) {
       .def("step", &PlainOptimizer::step)
       .def("step_count", &PlainOptimizer::step_count)
       .def("reset", &PlainOptimizer::reset)
-      .def("size", &PlainOptimizer::size)
       .def("slots", &PlainOptimizer::slots)
       .def("transfer", &PlainOptimizer::transfer)
       .def("statistics", &PlainOptimizer::statistics);

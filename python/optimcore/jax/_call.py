@@ -59,13 +59,8 @@ class Call:
             sources += [(*own, -3, -2, -1)] * len(names)
             inputs += *names, leaf.names
             outputs += names
-        job = Sharded(
-            type(self)._on_flat_shards,
-            (self,),
-            (*inputs, (None,), (None,), ()),
-            tuple(outputs),
-            tuple(sources),
-        )
+        inputs += (None,), (None,), ()  # For what is `shared`.
+        job = Sharded(type(self)._on_flat_shards, (self,), (*inputs,), (*outputs,), (*sources,))
         flat = [x for weight, slots, grad in operands for x in (weight, *slots, grad)]
         return self._regrouped(job(*flat, *shared), has_grads=False)
 

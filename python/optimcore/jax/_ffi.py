@@ -58,15 +58,9 @@ def call(
         vmap_method="sequential",
         input_output_aliases={len(inputs) + i: len(outputs) + i for i in range(len(in_place))},
     )
-    return list(
-        run(
-            *inputs,
-            *in_place,
-            operation=operation,
-            numbers=np.array(numbers or [0], np.float64),
-            integers=np.array(integers or [0], np.int64),
-        )[: len(outputs) + len(in_place)]
-    )
+    floats, whole = np.array(numbers or [0], np.float64), np.array(integers or [0], np.int64)
+    found = run(*inputs, *in_place, operation=operation, numbers=floats, integers=whole)
+    return list(found[: len(outputs) + len(in_place)])
 
 
 def check(

@@ -7,13 +7,11 @@ from typing import Any
 
 import jax
 
+from .._core import state_block
 from .._types import Tree
 from ..state.slots import Shape, Slot
 from ._groups import Group
 from ._sharding import Names
-
-#: The elements of int8 state that share a scale.
-_BLOCK = 32
 
 
 def is_none(node: Any) -> bool:
@@ -78,13 +76,15 @@ class Leaf:
 
 def _block_axis(shape: Shape) -> int:
     """The last axis from which on the elements fill whole blocks, or -1."""
-    return max((k for k in range(len(shape)) if math.prod(shape[k:]) % _BLOCK == 0), default=-1)
+    return max(
+        (k for k in range(len(shape)) if math.prod(shape[k:]) % state_block == 0), default=-1
+    )
 
 
 def scales_shape(shape: Shape) -> Shape:
     """It has the weight's rank and shards with that, so that blocks do not depend on a mesh."""
     axis = max(_block_axis(shape), 0)
-    blocks = -(-math.prod(shape[axis:]) // _BLOCK)
+    blocks = -(-math.prod(shape[axis:]) // state_block)
     return (*shape[:axis], blocks, *[1] * len(shape))[: len(shape)]
 
 

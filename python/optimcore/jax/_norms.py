@@ -41,9 +41,9 @@ def _slope(x: Array, norm: Array, order: float) -> Array:
     if order == math.inf:
         peaks = jnp.abs(x) == norm
         return jnp.sign(x) * peaks / jnp.maximum(peaks.sum(), 1)
-    return (
-        share if order == 2 else jnp.where(x == 0, 0, jnp.sign(x) * jnp.abs(share) ** (order - 1))
-    )
+    if order == 2:
+        return share
+    return jnp.where(x == 0, 0, jnp.sign(x) * jnp.abs(share) ** (order - 1))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))

@@ -100,10 +100,8 @@ class Sharded:
                 listed = () if entry is None else (entry,) if isinstance(entry, str) else entry
                 spread = tuple(axis for axis in listed if mesh.shape[axis] > 1)
                 # The padding of uneven shards would be counted.
-                possible = (
-                    name is not None
-                    and lengths[name] % math.prod(mesh.shape[a] for a in spread) == 0
-                )
+                shards = math.prod(mesh.shape[axis] for axis in spread)
+                possible = name is not None and lengths[name] % shards == 0
                 axes.setdefault(name, spread if possible else ())
                 if spread and not possible:
                     warnings.warn(

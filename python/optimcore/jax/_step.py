@@ -99,10 +99,8 @@ class Optimizer:
             if mask is not None
         ]
         leaves = []
-        for i, (weight, (rule, changes, layout)) in enumerate(
-            zip(flat.leaves, choices, strict=True)
-        ):
-            if weight is None:
+        for i, (rule, changes, layout) in enumerate(choices):
+            if (weight := flat.leaves[i]) is None:
                 continue
             group = self._values[rule].group.changed(changes)
             for flags, change in masks:
@@ -129,9 +127,7 @@ class Optimizer:
                     trees[name][leaf.position] = filler(flat.leaves[leaf.position])
         moments = {name: flat.structure.unflatten(trees[name]) for name in [*chain(*names), *trees]}
         if not type(params).__module__.startswith("optax"):
-            abstract = [
-                x if x is None else jax.ShapeDtypeStruct(x.shape, x.dtype) for x in flat.leaves
-            ]
+            abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), flat.leaves)
             self._seen = flat._replace(leaves=abstract)
             return moments
         return moments | {
@@ -197,6 +193,10 @@ class Optimizer:
         if gives_updates:
             results = [None] * len(results)
 
+        def operands_of(leaf: Leaf, i: int) -> Operands:
+            own = [slots[slot.name][i] for slot in leaf.slots]
+            return Operands(flat.leaves[i], own, gradients.leaves[i])
+
         count = jnp.asarray(state.count, jnp.int32)
         norm = global_norm(gradients.leaves) if self._measures else jnp.zeros((), jnp.float32)
         batches: dict[tuple[int, bool], list[Leaf]] = defaultdict(list)
@@ -206,9 +206,7 @@ class Optimizer:
         for (rule, direct), batch in batches.items():
             values, most = self._values[rule], self._rules[rule].most_leaves
             if len(batch) > most and values.group.schema.needs_whole_tensors:
-                batch.sort(
-                    key=lambda leaf: leaf.shape
-                )  # Matrices of one shape are stepped together.
+                batch.sort(key=lambda leaf: leaf.shape)  # Matrices of one shape go together.
             numbers = values.at(count)
             known = values.known(where, numbers)
             numbers[NORM] = norm
@@ -218,14 +216,7 @@ class Optimizer:
                 some = batch[part]
                 groups = tuple(dict.fromkeys(leaf.group for leaf in some))
                 call = self._rules[rule].call(groups, (*some,), direct, self._measures, self._skips)
-                operands = [
-                    Operands(
-                        flat.leaves[leaf.position],
-                        [slots[slot.name][leaf.position] for slot in leaf.slots],
-                        gradients.leaves[leaf.position],
-                    )
-                    for leaf in some
-                ]
+                operands = [operands_of(leaf, leaf.position) for leaf in some]
                 call.check(known, operands, flat.paths)
                 for leaf, old, new in zip(some, operands, call(shared, operands), strict=True):
                     result = new.weight
@@ -285,9 +276,7 @@ def _slots_in(
         i = leaf.position
         needed = {slot.name: slot.dtype for slot in leaf.slots}
         found = {name: jnp.asarray(each[i]) for name, each in slots.items() if each[i] is not None}
-        found = {
-            name: x for name, x in found.items() if name in needed or x.size != 1
-        }  # No filler.
+        found = {k: x for k, x in found.items() if k in needed or x.size != 1}  # No filler.
         dtypes = {name: value.dtype.name for name, value in found.items()}
         if dtypes != needed:
             raise ValueError(

@@ -32,8 +32,6 @@ class Adafactor(Optimizer):
         [[0.9, 0.9], [1.1, 0.9]]
     """
 
-    __slots__ = ()
-
     def __init__(
         self,
         params: Tree,
@@ -79,8 +77,6 @@ class Prodigy(Optimizer):
         >>> p.round(-1)
         array([1000.])
     """
-
-    __slots__ = ()
 
     def __init__(
         self,

@@ -11,6 +11,9 @@ from . import checkpoint
 from .groups import Group, GroupTable, as_tree
 from .options import DEFAULTS, gather, with_keywords
 
+#: The attributes that a pickle does not keep as they are.
+_UNSAVED = ("_table", "track_norms", "last_norms")
+
 
 class StepInfo(NamedTuple):
     """What a step found. Both are 0-d arrays on the parameters' device."""
@@ -35,9 +38,10 @@ class Norms(NamedTuple):
 class Optimizer:
     """The base of all optimizers. Hyperparameters are attributes, and may be set between steps."""
 
-    # With slots, setting a misspelt hyperparameter is an error.
-    __slots__ = ("__weakref__", "_table")
-
+    #: Whether each step fills `last_norms`. It may be set at any time, and is not saved.
+    track_norms = False
+    #: None unless the last step was tracked. A parameter without a gradient has zeros.
+    last_norms: Norms | None = None
     #: Its name in the core, which is that of our class.
     _rule: ClassVar[str]
 
@@ -72,36 +76,12 @@ class Optimizer:
         Returns:
             `grad_norm` and `skipped`, as 0-d arrays.
         """
-        table = self._table
+        table, tracks = self._table, bool(self.track_norms)
         with table.lock:
-            found = table.engine.step(
-                grads,
-                table.defaults,
-                table.overrides,
-                table.shared,
-                grad_scale,
-                grad_norm,
-                None,
-                table.tracks_norms,
-            )
-            table.last_norms = Norms(*found[2:]) if table.tracks_norms else None
+            options = table.defaults, table.overrides, table.shared
+            found = table.engine.step(grads, *options, grad_scale, grad_norm, None, tracks)
+            vars(self)["last_norms"] = Norms(*found[2:]) if tracks else None
         return tuple.__new__(StepInfo, found[:2])  # Its own constructor shows in a small step.
-
-    @property
-    def track_norms(self) -> bool:
-        """Whether each step fills `last_norms`. It may be set at any time, and is not saved."""
-        return self._table.tracks_norms
-
-    @track_norms.setter
-    def track_norms(self, value: bool) -> None:
-        with self._table.lock:
-            self._table.tracks_norms = bool(value)
-
-    @property
-    def last_norms(self) -> Norms | None:
-        """None unless the last step was tracked. A parameter without a gradient has zeros."""
-        norms: Norms | None = self._table.last_norms
-        return norms
 
     @property
     def groups(self) -> list[Group]:
@@ -166,18 +146,20 @@ class Optimizer:
         table = getattr(self, "_table", None)
         if table is not None and (name in table.defaults or name in table.shared):
             table.set(name, value)
-        else:
+        elif table is None or hasattr(type(self), name) or type(self).__module__ != "optimcore":
             object.__setattr__(self, name, value)
+        else:
+            raise AttributeError(f"{self._rule} has no hyperparameter {name!r}")
 
     def __getstate__(self) -> dict[str, Any]:
+        own = {name: value for name, value in vars(self).items() if name not in _UNSAVED}
         with self._table.lock:
-            own = {"state": self.state_dict(), "attributes": getattr(self, "__dict__", {})}
-            return self._table.for_pickle() | own
+            return self._table.for_pickle() | {"state": self.state_dict(), "attributes": own}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         self._table = GroupTable.from_pickle(self._rule, saved)
         self._load(saved["state"])
-        getattr(self, "__dict__", {}).update(saved["attributes"])
+        vars(self).update(saved["attributes"])
 
     def __repr__(self) -> str:
         table = self._table

@@ -10,20 +10,9 @@ from numpy.typing import NDArray
 from .. import _core
 from .._interrupts import deferred_interrupts
 from .._types import Array
-from ..state import conversion
+from ..state import conversion, validation
 from ..state.slots import Shape, Slot, as_slots, dense_strides
-from ..state.validation import (
-    BFloat16Bits,
-    Blocks,
-    Source,
-    Tolerance,
-    blocks_of,
-    check_array,
-    check_group_statistic,
-    dtype_name,
-    find_sources,
-    read_count,
-)
+from ..state.validation import BFloat16Bits, Blocks, Source, Tolerance, blocks_of, dtype_name
 
 FORMAT_VERSION = 1
 _HEADER = ("format_version", "rule")
@@ -51,8 +40,7 @@ class _Parameter(NamedTuple):
 
 
 def _parameters(engine: _core.PlainOptimizer) -> list[_Parameter]:
-    described = map(engine.slots, range(engine.size()))
-    return [_Parameter(i, path, as_slots(slots)) for i, (path, slots) in enumerate(described)]
+    return [_Parameter(i, path, as_slots(own)) for i, (path, own) in enumerate(engine.slots())]
 
 
 def _empty(shape: Shape, strides: Shape, dtype: str) -> NDArray[Any]:
@@ -78,10 +66,9 @@ def save(engine: _core.PlainOptimizer, rule: str) -> dict[str, NDArray[Any]]:
         for k, slot in enumerate(param.slots):
             copy = state[f"{param.path}.{slot.name}"] = _empty(slot.shape, slot.strides, slot.dtype)
             copies.append((param.position, k, copy))
-    engine.transfer(copies, True)
-    for param in params:
         if "block_axes" in param.names:
             state[f"{param.path}.block_axes"] = np.array(param.blocks.axes, np.int64)
+    engine.transfer(copies, True)
     return {name: np.asarray(array, order="C") for name, array in state.items()}
 
 
@@ -110,12 +97,13 @@ def load(
     def sources_of(param: _Parameter) -> dict[str, Source]:
         saved, name = _entries(where, param, state), f"{where}: {param.path}"
         tolerance = _CONVERTING if convert else _EXACT
-        sources = find_sources(name, param.slots, param.blocks, saved, tolerance)
+        sources = validation.find_sources(name, param.slots, param.blocks, saved, tolerance)
         if "step" in sources:
             sources["step"] = Source(_count(f"{name}.step", sources["step"].values))
         for slot in param.slots if param.path.startswith("groups") else ():
             if slot.name in sources:
-                check_group_statistic(f"{name}.{slot.name}", slot, sources[slot.name].values)
+                value = sources[slot.name].values
+                validation.check_group_statistic(f"{name}.{slot.name}", slot, value)
         return sources
 
     for param in params:
@@ -171,8 +159,8 @@ def _refuse_names(where: str, problem: str, names: Collection[object], advice: s
 
 
 def _count(name: str, value: NDArray[Any]) -> NDArray[Any]:
-    check_array(name, value, (), "int64")
-    return np.array(read_count(name, value), np.int64)
+    validation.check_array(name, value, (), "int64")
+    return np.array(validation.read_count(name, value), np.int64)
 
 
 def _entries(where: str, param: _Parameter, state: Mapping[str, Array]) -> dict[str, NDArray[Any]]:

@@ -50,8 +50,6 @@ class Adam(Optimizer):
         array([0.99, 2.01])
     """
 
-    __slots__ = ()
-
     def __init__(
         self,
         params: Tree,
@@ -78,8 +76,6 @@ class AdamW(Optimizer):
         >>> float(opt.step({"w": np.array([3, 4], np.float32)}).grad_norm)
         5.0
     """
-
-    __slots__ = ()
 
     def __init__(
         self,
@@ -113,8 +109,6 @@ class AdEMAMix(Optimizer):
         >>> p.round(4)
         array([-0.105])
     """
-
-    __slots__ = ()
 
     def __init__(
         self,
@@ -151,8 +145,6 @@ class NAdam(Optimizer):
         array([-0.1056])
     """
 
-    __slots__ = ()
-
     def __init__(
         self,
         params: Tree,
@@ -182,8 +174,6 @@ class RAdam(Optimizer):
         >>> p.round(4)
         array([-0.3])
     """
-
-    __slots__ = ()
 
     def __init__(
         self,
@@ -219,8 +209,6 @@ class SGD(Optimizer):
         array([-0.5,  1. ])
     """
 
-    __slots__ = ()
-
     def __init__(
         self,
         params: Tree,
@@ -248,8 +236,6 @@ class Lion(Optimizer):
         >>> p
         array([-0.5,  0. ,  0.5])
     """
-
-    __slots__ = ()
 
     def __init__(
         self,
@@ -284,8 +270,6 @@ class RMSprop(Optimizer):
         array([-0.1])
     """
 
-    __slots__ = ()
-
     def __init__(
         self,
         params: Tree,
@@ -315,8 +299,6 @@ class Adagrad(Optimizer):
         >>> p.round(4)
         array([-0.6])
     """
-
-    __slots__ = ()
 
     def __init__(
         self,

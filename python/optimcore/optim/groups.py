@@ -112,8 +112,6 @@ class GroupTable:
         #: For each parameter, its innermost group's position.
         self.membership: list[int] = []
         self._born: list[Values] = []  # Each group's hyperparameters when its state was made.
-        self.tracks_norms = False
-        self.last_norms: Any = None
         self.engine.check_shared(self.shared)
 
     def add(self, params: Tree, check: Callable[[Values, Collection[str]], None]) -> None:

@@ -62,8 +62,6 @@ class Muon(Optimizer):
         array([-0.7, -0.7])
     """
 
-    __slots__ = ()
-
     def __init__(
         self,
         params: Tree,

@@ -44,7 +44,7 @@ class AdamWScheduleFree(Optimizer):
         array([-2.])
     """
 
-    __slots__ = ("_train_mode",)
+    _train_mode = True
 
     def __init__(
         self,
@@ -60,10 +60,6 @@ class AdamWScheduleFree(Optimizer):
     ) -> None:
         self._start(locals())
 
-    def _start(self, arguments: Mapping[str, Any]) -> None:
-        self._train_mode = True
-        super()._start(arguments)
-
     def train(self) -> None:
         """Have the parameters hold the point at which gradients are to be taken."""
         self._switch(True)
@@ -73,13 +69,12 @@ class AdamWScheduleFree(Optimizer):
         self._switch(False)
 
     def _switch(self, train_mode: bool) -> None:
-        with self._table.lock, deferred_interrupts():
+        table, mode = self._table, MODES[train_mode]
+        with table.lock, deferred_interrupts():
             if train_mode == self._train_mode:
                 return
-            table, mode = self._table, MODES[train_mode]
-            table.engine.step(
-                table.tree.unwrapped(), table.defaults, table.overrides, {}, None, None, mode, False
-            )
+            weights = table.tree.unwrapped()
+            table.engine.step(weights, table.defaults, table.overrides, {}, None, None, mode, False)
             self._train_mode = train_mode
             if torch := sys.modules.get("torch"):  # It keeps casts of the weights.
                 torch.clear_autocast_cache()

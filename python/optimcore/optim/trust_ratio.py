@@ -28,8 +28,6 @@ class LAMB(Optimizer):
         array([29.646, 39.646])
     """
 
-    __slots__ = ()
-
     def __init__(
         self,
         params: Tree,
@@ -69,8 +67,6 @@ class LARS(Optimizer):
         >>> p.round(4)
         array([2.9609, 4.0236])
     """
-
-    __slots__ = ()
 
     def __init__(
         self,

@@ -55,12 +55,9 @@ def squares_of(grads: Sequence[Array | None]) -> Array:
     """For each, the sum of squares of this rank's part, in one vector on the first's device."""
     found = []
     for some in _by_device(grads):
-        empty = next(x for x in some if x is not None).new_empty(
-            0, dtype=torch.float32, layout=torch.strided
-        )
-        found.append(
-            _core.measure_gradients([empty if x is None else for_norm(x) for x in some], None, None)
-        )
+        empty = torch.empty(0, device=next(x for x in some if x is not None).device)
+        parts = [empty if x is None else for_norm(x) for x in some]
+        found.append(_core.measure_gradients(parts, None, None))
     return sum((own.to(found[0].device) for own in found[1:]), found[0])
 
 
@@ -120,9 +117,7 @@ def clip_grad_norm_(
         return torch.as_tensor(_core.clip_by_global_norm([], max_norm, order, True, None))
     in_one_call = parts is None and len(devices) == 1
     if error_if_nonfinite or not in_one_call:
-        norms = [_core.global_norm(some, order, hook) for some, hook in devices] or [
-            torch.zeros(())
-        ]
+        norms = [_core.global_norm(x, order, hook) for x, hook in devices] or [torch.zeros(())]
         norm = _core.global_norm([own.to(norms[0].device) for own in norms], order, None)
         norm = norm if parts is None else _over_parts(norm, order, parts)
         if error_if_nonfinite and not norm.isfinite():

@@ -6,6 +6,7 @@ docs/memory.md describes both, with what they refuse.
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
@@ -41,23 +42,28 @@ class GroupWithOffload(dict[str, Any]):
             hooks.refresh_if_it_has(self)
 
 
-def _weakly(method: Callable[..., None]) -> Callable[..., None]:
+def _weakly(method: Callable[[Any], None]) -> Callable[[Any], None]:
+    """A function that does not keep the method's object alive, and that compiled autograd does not
+    trace. torch's way to say that costs 10 µs a call, so it is used only while tracing."""
     owner, function = weakref.ref(method.__self__), method.__func__  # type: ignore[attr-defined]
-    return lambda argument: (live := owner()) and function(live, argument)
+    untraced, is_tracing = torch.compiler.disable(function), torch.compiler.is_dynamo_compiling
+    return lambda x: (live := owner()) and (untraced if is_tracing() else function)(live, x)
 
 
-def _untraced(method: Callable[[Array], None]) -> Callable[[Array], None]:
-    """Compiled autograd must not trace a hook, but torch's way to say so costs 10 µs a call."""
-    hook = _weakly(method)
-    disabled, is_compiling = torch.compiler.disable(hook), torch.compiler.is_compiling
-    return lambda param: disabled(param) if is_compiling() else hook(param)
+@dataclass(slots=True)
+class _Hooked:
+    member: Member
+    handle: Any
+    #: It stands for each of the parameter's stepped gradients, which have this `layout`.
+    placeholder: Array = None
+    layout: Any = None
 
 
-def _unhook_all(hooked: dict[int, tuple[Array, Any]]) -> None:
-    for param, handle in hooked.values():
-        handle.remove()
-        if contents_of(param.grad) is not None:
-            param.grad = None
+def _unhook_all(hooked: dict[int, _Hooked]) -> None:
+    for own in hooked.values():
+        own.handle.remove()
+        if contents_of(own.member.param.grad) is not None:
+            own.member.param.grad = None
 
 
 class GradientHooks:
@@ -74,9 +80,8 @@ class GradientHooks:
         self.scaled = grad_scaler.ScaledPass()
         #: Those that a newer optimizer has taken over.
         self.given_up: set[int] = set()
-        self._members: dict[int, Member] = {}
-        self._hooked: dict[int, tuple[Array, Any]] = {}  # With their hooks' handles.
-        self._placeholders: dict[int, tuple[Any, Array]] = {}  # For stepped gradients, by layout.
+        self._hooked: dict[int, _Hooked] = {}
+        self._hook, self._spent = _weakly(self._take), _weakly(self._refuse_addition)
         self._last_stepped: list[tuple[Array, Array]] = []
         self._pass, self._elements = -1, 0  # autograd's number for the last pass, and ours in all.
         self._held: fsdp2.HeldGradients | None = None
@@ -102,10 +107,10 @@ class GradientHooks:
         """Has all other optimizers leave the gradients of these parameters alone from now on."""
         others = [hooks for hooks in _IN_USE if hooks is not self]
         ids = set(map(id, params)) if others else set()
-        for hooks in (hooks for hooks in others if not ids.isdisjoint(hooks._members)):
+        for hooks in (hooks for hooks in others if not ids.isdisjoint(hooks._hooked)):
             with hooks._stepper.lock:
                 hooks.require_no_step("step(): another optimizer wants these parameters, but")
-                hooks.given_up |= ids & hooks._members.keys()
+                hooks.given_up |= ids & hooks._hooked.keys()
                 hooks.refresh()
 
     def refresh_if_it_has(self, group: Group) -> None:
@@ -120,21 +125,20 @@ class GradientHooks:
         members = {id(m.param): m for m in every if wanted[m.group] and m.param.requires_grad}
         for key in self.given_up:
             members.pop(key, None)
-        if members.keys() != self._members.keys():
-            for key in self._members.keys() - members.keys():
-                restore(self._hooked[key][0])
-                self._hooked.pop(key)[1].remove()
-                self._placeholders.pop(key, None)
-                del self._members[key]
-            hook = _untraced(self._take)
-            for key in members.keys() - self._members.keys():
-                param = members[key].param
-                self._hooked[key] = param, param.register_post_accumulate_grad_hook(hook)
+        if members.keys() != self._hooked.keys():
+            for key in self._hooked.keys() - members.keys():
+                restore(self._hooked[key].member.param)
+                self._hooked.pop(key).handle.remove()
+            for key in members.keys() - self._hooked.keys():
+                handle = members[key].param.register_post_accumulate_grad_hook(self._hook)
+                self._hooked[key] = _Hooked(members[key], handle)
             self._elements = sum(member.param.numel() for member in members.values())
             own = sum(local(member.param).numel() for member in members.values())
             self._side.backlog = int(_BACKLOG_SHARE * own)
             self._host.keep_only(set(members))
-        self._members, self._ranks_are_checked = members, False
+        for key, member in members.items():  # Its position may have changed.
+            self._hooked[key].member = member
+        self._ranks_are_checked = False
         return every
 
     @contextmanager
@@ -149,7 +153,7 @@ class GradientHooks:
         if not torch.distributed.is_initialized() or torch.distributed.get_world_size() == 1:
             return
         stepper = self._stepper
-        for member in (m for m in self._members.values() if not is_dtensor(m.param)):
+        for member in (x.member for x in self._hooked.values() if not is_dtensor(x.member.param)):
             raise RuntimeError(
                 f"{self._where} would take the gradient of params"
                 f"{path_of(stepper.groups, member.position)} before DDP or FSDP1 has averaged it. "
@@ -174,26 +178,27 @@ class GradientHooks:
             if (grad := param.grad) is None:
                 return
             steps_now = self.in_backward and not self._accumulates
-            member, step = self._members.get(id(param)), self.step
-            if step is None and steps_now:
+            if self.step is None and steps_now:
                 self._start_step()
-                member = self._members.get(id(param))
-            elif step and member:
-                self._refuse_second_gradient(member, step, steps_now)
-            if not self._ranks_are_checked:
+            elif not self._ranks_are_checked:
                 self.check_ranks()
                 self._ranks_are_checked = True
+            own, step = self._hooked.get(id(param)), self.step
+            if own and step:
+                is_late = step.backward_has_ended or own.member.position in step.arrived
+                if is_late or not steps_now:
+                    self._refuse_second_gradient(own.member, is_late)
             if torch_internals.backward_pass() != self._pass:
                 self._follow_pass()
-            if member is None:
+            if own is None:
                 return
             if type(grad) is not torch.Tensor and is_dtensor(grad):
                 fsdp2.wait_for_offloaded(grad)
                 if self._held is not None:
                     self._held.release()
-            if self.step is not None:
-                self._guarded(self._add, member)
-            elif self._offloads(member):
+            if step is not None:
+                self._add(step, own, grad)
+            elif self._offloads(own.member):
                 self._host.store(param)
             else:
                 restore(param)
@@ -217,8 +222,7 @@ class GradientHooks:
         with self._stepper.lock:
             if self.step is not None:
                 self._awaits_end = True  # Until the last bucket is stepped.
-                self._guarded(self.step.follow)
-                self._guarded(self.step.flush)
+                self._flush(self.step)
                 self._awaits_end, self.step.backward_has_ended = False, True
             self._side.join()
 
@@ -229,30 +233,33 @@ class GradientHooks:
         members = self.refresh()
         self.check_ranks()
         self._ranks_are_checked = True
-        if any(hasattr(member.param, "grad_sample") for member in self._members.values()):
+        if any(hasattr(own.member.param, "grad_sample") for own in self._hooked.values()):
             raise RuntimeError(
                 f"{self._where} would step by the raw gradients, before Opacus has clipped them "
                 "and added its noise. Train without step_in_backward"
             )
         self.step = EarlyStep(self._stepper, members, self.clip, self._side, self._elements)
 
-    def _add(self, member: Member) -> None:
-        assert self.step is not None
-        param = member.param
-        if type(part := (grad := param.grad)) is not torch.Tensor:
-            restore(param)
-            part = local(grad := aligned(param.grad, param))
-        layout = grad.shape, grad.dtype, part.device
-        made_for, placeholder = self._placeholders.get(id(param), (None, None))
-        if made_for != layout:
-            contents = Contents(spent=partial(_weakly(self._refuse_addition), member.position))
-            placeholder = placeholder_for(param, grad.dtype, contents)
-            self._placeholders[id(param)] = layout, placeholder
-        self.step.add(tuple.__new__(Item, (*member, grad)), layout[2], placeholder)
-
-    def _guarded(self, work: Callable[..., None], *arguments: Any) -> None:
+    def _add(self, step: EarlyStep, own: _Hooked, grad: Array) -> None:
+        position, group, param = own.member
         try:
-            work(*arguments)
+            if type(part := grad) is not torch.Tensor:
+                restore(param)
+                part = local(grad := aligned(param.grad, param))
+            if (layout := (grad.shape, grad.dtype, part.device)) != own.layout:
+                contents = Contents(spent=partial(self._spent, position))
+                own.placeholder, own.layout = placeholder_for(param, grad.dtype, contents), layout
+            step.add(
+                tuple.__new__(Item, (position, group, param, grad)), layout[2], own.placeholder
+            )
+        except BaseException as error:
+            self.explain(error)
+            raise
+
+    def _flush(self, step: EarlyStep) -> None:
+        try:
+            step.follow()
+            step.flush()
         except BaseException as error:
             self.explain(error)
             raise
@@ -266,13 +273,11 @@ class GradientHooks:
             if note not in getattr(error, "__notes__", ()) and _GO_ON not in str(error):
                 error.add_note(note)
 
-    def _refuse_second_gradient(self, member: Member, step: EarlyStep, steps_now: bool) -> None:
+    def _refuse_second_gradient(self, member: Member, is_late: bool) -> None:
         position, _, param = member
-        if steps_now and not step.backward_has_ended and position not in step.arrived:
-            return
         if (contents := contents_of(param.grad)) is not None:
             contents.pending.clear()
-        elif step.backward_has_ended or position in step.arrived:
+        elif is_late:
             param.grad = None  # It holds only what is refused.
         self._refuse_addition(position)
 
@@ -312,9 +317,9 @@ class GradientHooks:
                 self.require_no_step("step(grad_norm=...):")
             for member in reversed(step.members):
                 if member.position not in step.arrived and member.param.grad is not None:
-                    self._guarded(self._add, member)
-            self._guarded(step.follow)
-            self._guarded(step.flush)
+                    own = self._hooked.get(id(member.param)) or _Hooked(member, None)
+                    self._add(step, own, member.param.grad)
+            self._flush(step)
             if touched := self._close(step, is_complete=not self._awaits_end):
                 raise RuntimeError(
                     f"{stepper.rule.name}.step: the gradient of params"
@@ -335,7 +340,8 @@ class GradientHooks:
         for member in (m for m in members if m.param.grad is not None and not self._offloads(m)):
             restore(member.param)
         needs_norm = measures(self._stepper.groups) and call.grad_norm is None
-        items, squares = self._host.for_step(members, needs_norm or self._stepper.tracks_norms)
+        items = self._stepper.items()
+        squares = self._host.for_step(items, needs_norm or self._stepper.track_norms)
         self._stepper.step(call._replace(squares=squares), items)
         self._side.finish()
         self.refresh()
@@ -348,7 +354,8 @@ class GradientHooks:
         for position, (param, placeholder) in step.arrived.items():
             if param.grad is not placeholder or local(placeholder).contents.was_zeroed:
                 touched.append(position)
-                self._placeholders.pop(id(param), None)
+                if own := self._hooked.get(id(param)):
+                    own.layout = None
         for member in step.members:
             member.param.grad = None
         if step.stepped:
@@ -365,7 +372,7 @@ class GradientHooks:
             self._side.join()
             self.refresh() if (step := self.step) is None else self._close(step, is_complete=False)
             for param, stepped in () if set_to_none else self._last_stepped:
-                if param.grad is None and id(param) in self._members:
+                if param.grad is None and id(param) in self._hooked:
                     param.grad = placeholder_for(param, stepped.dtype, Contents())
             self._last_stepped = []
             if step is not None and step.stepped and not step.is_explained:

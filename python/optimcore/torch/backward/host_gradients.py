@@ -1,6 +1,5 @@
 """Gradients that wait on the host for their step, under `offload="all"`."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,17 +10,10 @@ from .. import pinned
 from ..clipping import squares_of
 from ..dense import for_norm, is_sparse
 from ..distributed.dtensor import aligned, local, wrap
-from ..optim.groups import Item, Member
+from ..optim.groups import Item
 from ..pinned import Pinned, SideStreams
-from .placeholder import (
-    Contents,
-    HostCopy,
-    contents_of,
-    layout_of,
-    placeholder_for,
-    refuse,
-    value_of,
-)
+from . import placeholder
+from .placeholder import Contents, HostCopy, contents_of, placeholder_for
 
 
 def can_offload(param: Array) -> bool:
@@ -48,32 +40,27 @@ class HostGradients:
             grad = local(aligned(param.grad, param)).detach().resolve_conj()
             contents, waiting = Contents(), [grad]
         else:
-            grad, waiting = (
-                local(param.grad),
-                [x for _, x in contents.pending if torch.is_tensor(x)],
-            )
+            grad = local(param.grad)
+            waiting = [x for _, x in contents.pending if torch.is_tensor(x)]
         last, former = self._last.get(id(param), (None, contents))
         buffer = _buffer_for(grad, last)
         with self._side.job(grad.device, waiting) as stored:
             if last is not None and not torch.cuda.is_current_stream_capturing():
                 torch.cuda.current_stream(grad.device).wait_event(last.stored)
             if earlier is not None:
-                grad = value_of(earlier, grad)
+                grad = placeholder.value_of(earlier, grad)
             squares = _core.measure_gradients([for_norm(grad)], None, None)
             buffer.host.copy_(grad, non_blocking=True)
         contents.on_host = HostCopy(buffer, squares, stored)
         if former is not contents:  # Its buffer now holds another gradient.
-            former.spent = refuse
+            former.spent = placeholder.refuse
         self._last[id(param)] = contents.on_host, contents
         if earlier is None:
             param.grad = placeholder_for(param, grad.dtype, contents)
 
-    def for_step(
-        self, members: Sequence[Member], measures: bool
-    ) -> tuple[list[Item], Array | None]:
-        """The members with gradients that lead to the host's memory in place of placeholders, and
+    def for_step(self, items: list[Item], measures: bool) -> Array | None:
+        """Replaces placeholders in `items` by gradients that lead to the host's memory. Returns
         each one's sum of squares, if that is needed and they are on one device."""
-        items = [Item(*member, member.param.grad) for member in members]
         squares: dict[int, Array] = {}
         for position, group, param, grad in items:
             if (contents := contents_of(grad)) is not None:
@@ -86,12 +73,12 @@ class HostGradients:
         self._side.join()
         devices = {local(item.param).device for item in items if item.grad is not None}
         if not (measures and squares and len(devices) == 1):
-            return items, None
+            return None
         if others := [x for x in items if x.grad is not None and x.position not in squares]:
             found = squares_of([aligned(item.grad, item.param) for item in others])
             squares.update(zip((item.position for item in others), found.split(1), strict=True))
         zero = torch.zeros(1, dtype=torch.float64, device=devices.pop())
-        return items, torch.cat([squares.get(item.position, zero) for item in items])
+        return torch.cat([squares.get(item.position, zero) for item in items])
 
 
 def _buffer_for(grad: Array, last: HostCopy | None) -> Pinned:
@@ -100,5 +87,5 @@ def _buffer_for(grad: Array, last: HostCopy | None) -> Pinned:
 
     if last is not None and form(last.buffer.mapped) == form(grad):
         return last.buffer
-    strides = torch.empty_like(layout_of(grad)).stride()
+    strides = torch.empty_like(placeholder.layout_of(grad)).stride()
     return pinned.zeros(grad.shape, strides, grad.dtype, grad.device)

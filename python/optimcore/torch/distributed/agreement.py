@@ -105,9 +105,8 @@ class Agreement:
         elif self._found_inf is not None:
             ballot[_FOUND_INF] = self._found_inf
         _all_reduce(voters, ballot)
-        self._done.append(
-            _Collective(partial(_refuse, voters), voters.hold_other_parts, hashes, blank)
-        )
+        replay = partial(_refuse, voters)
+        self._done.append(_Collective(replay, voters.hold_other_parts, hashes, blank))
         problem = _problem_in(ballot) if is_new else None
         if is_last or problem:
             del self.voters[0]

@@ -36,12 +36,8 @@ def load_distributed(
         if found := re.fullmatch(rf"{re.escape(key)}\.(state|param_groups)\.(.+)\.([^.]+)", entry):
             saved[found[1]][found[2]][found[3]] = entry
     if not saved["param_groups"]:
-        keys = {
-            entry.partition(".param_groups.")[0] for entry in entries if ".param_groups." in entry
-        }
-        raise ValueError(
-            f"load_distributed: no optimizer was saved as {key!r}, but as {keys or 'none'}"
-        )
+        keys = {x.split(".param_groups.")[0] for x in entries if ".param_groups." in x} or "none"
+        raise ValueError(f"load_distributed: no optimizer was saved as {key!r}, but as {keys}")
 
     def read(part: str, live: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
         values = {

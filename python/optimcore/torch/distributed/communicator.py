@@ -78,9 +78,7 @@ class Communicator:
             self._reduce([totals], self._parts.device, self._parts.group, operation, True)
         if spans_model and self._parts is not None:
             total = totals.sum(0) if self._parts.is_counted else torch.zeros_like(totals[0])
-            self._reduce(
-                [total], self._parts.device, self._parts.group, operation, spans_parts=True
-            )
+            self._reduce([total], self._parts.device, self._parts.group, operation, True)
             totals.zero_()[0] = total
 
     def _reduce(
@@ -105,9 +103,8 @@ class Communicator:
 
     def all_to_all(self, position: int, send: _core.Buffer, receive: _core.Buffer) -> Wait:
         own = self._placements[position]
-        return self._start(
-            transfers.all_to_all, self._lines(own.mesh, own.shard_axes), send, receive
-        )
+        lines = self._lines(own.mesh, own.shard_axes)
+        return self._start(transfers.all_to_all, lines, send, receive)
 
     def all_gather(self, position: int, buffer: _core.Buffer, sizes: list[int]) -> Wait:
         own = self._placements[position]

@@ -1,8 +1,7 @@
 """What one optimizer knows of other ranks, and what it must refuse because of them."""
 
 import operator
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from ...optim.options import SHARED
 from ...state.slots import axis_order
 from ..clipping import squares_of
 from ..interop import deepspeed
+from ..optim.rule import Rule
 from . import dtensor
 from .agreement import Agreement, Voters, hash_of
 from .communicator import Communicator, Parts, axis_key
@@ -23,30 +23,24 @@ from .transfers import device_for
 Groups = list[dict[str, Any]]
 
 
-def _choices_in(value: Any) -> Any:
-    """Leaves out the numbers that a schedule may change, as no collective depends on those."""
-    if isinstance(value, list | tuple):
-        return list(map(_choices_in, value))
-    return value if value is None or isinstance(value, int | str) else "a number"
+def _hash_of_options(value: Any, number: Callable[[Any], Any] = float) -> int:
+    """`number` gives what stands for each float or 0-d tensor in the nested lists."""
 
+    def plain(x: Any) -> Any:
+        if isinstance(x, list | tuple):
+            return list(map(plain, x))
+        return x if x is None or isinstance(x, str) else number(x)
 
-def _numbers_in(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return list(map(_numbers_in, value))
-    return value if value is None or isinstance(value, str) else float(value)
-
-
-def _hash_of_limit(limit: Any) -> tuple[int, int]:
-    return hash_of(_numbers_in(limit)), 0
+    return hash_of(plain(value))
 
 
 class Ranks:
-    def __init__(self, rule: str, shard_group: RankGroup, replica_group: RankGroup) -> None:
-        self._rule, self._schema = rule, _core.schemas[rule]
+    def __init__(self, rule: Rule, shard_group: RankGroup, replica_group: RankGroup) -> None:
+        self._rule, self._schema, self._is_divided = rule.name, rule.schema, rule.is_divided
         self.shard_group, self._replica_group = shard_group, replica_group
         self._replicas: Any = None  # That group, if it has other ranks.
         self.originals = deepspeed.Originals()
-        self._agreement = Agreement(rule)
+        self.agreement = Agreement(rule.name)
         defaults = self._schema.defaults() | dict.fromkeys(SHARED)
         self.options = [name for name in defaults if name != "offload"]
         self._choices = [k for k in self.options if not isinstance(defaults[k], float | list)]
@@ -82,7 +76,7 @@ class Ranks:
         self._communicators: dict[tuple[int, ...], Communicator] = {}
         self._skip: Array | None = None
         placements = dict(enumerate(self._placements if self._voters else ()))
-        self._whole = Communicator(placements, self._parts, self._agreement.record, self.agree)
+        self._whole = Communicator(placements, self._parts, self.agreement.record, self.agree)
 
     def placement_for_core(self, param: Array) -> _core.Placement | None:
         is_shared = dtensor.is_dtensor(param) or self._replicas is not None
@@ -98,12 +92,10 @@ class Ranks:
         # Whether the ranks add up each parameter's norms.
         self._tracks = tracks_norms and (self._whole.has_shards or self._is_flat)
         # FSDP1 may run steps in backward on only those ranks that hold a piece of a parameter.
-        is_needed = (
-            spans_model or self._tracks or found_inf is not None or self.shard_group is not None
-        )
+        is_needed = spans_model or self._tracks or found_inf is not None or self.shard_group
         voters = [own for own in self._voters if is_needed or not own.hold_other_parts]
         self._groups, self._needs_norm = groups, needs_norm
-        self._agreement.start(voters, found_inf)
+        self.agreement.start(voters, found_inf)
         if problem := self._refusal(spans_model) or (tracks_norms and self._tracking_refusal()):
             self._params = None
             raise ValueError(problem)
@@ -118,6 +110,8 @@ class Ranks:
     def compare(self, groups: Groups) -> None:
         """For a step in backward, which takes no votes: refuses it, or has the ranks compare their
         parameters and options if those are new."""
+        if not (self.matter or torch.distributed.is_initialized()):
+            return
         self.follow(groups)
         if problem := self._refusal(spans_model=False):
             raise ValueError(problem)
@@ -156,19 +150,17 @@ class Ranks:
 
     def agree(self, has_gradient: bytes, is_last: bool = True) -> None:
         """Takes the votes that are still due. `has_gradient` has a byte for each parameter."""
-        agreement, first = self._agreement, self._groups[0]
+        agreement, first = self.agreement, self._groups[0]
         while agreement.voters:
             if not agreement.voters[0].hold_other_parts:
                 hashes = self._hashes(has_gradient, is_last)
                 ballot = agreement.vote(hashes, self._hash_of_numbers, is_last)
             elif is_last:
-                needs = (
-                    self._needs_norm,
-                    self._schema.needs_all_tensors,
-                    self._tracks and self._is_flat,
+                sums = self._needs_norm, self._schema.needs_all_tensors
+                kind = hash_of((*sums, self._tracks and self._is_flat, first["skip_nonfinite"]))
+                ballot = agreement.vote(
+                    (0, 0, kind), lambda: (_hash_of_options(first["max_grad_norm"]), 0)
                 )
-                kind, limit = hash_of((*needs, first["skip_nonfinite"])), first["max_grad_norm"]
-                ballot = agreement.vote((0, 0, kind), partial(_hash_of_limit, limit))
             if not is_last:
                 return
             if not agreement.voters:
@@ -178,45 +170,37 @@ class Ranks:
     def _hashes(self, has_gradient: bytes, is_last: bool) -> tuple[int, ...]:
         choices = [list(map(group.get, self._choices)) for group in self._groups]
         if self._hashed is None or self._hashed[0] != (has_gradient, choices):
-            members = [
-                (
-                    g,
-                    name,
-                    own.shape,
-                    own.cuts,
-                    own.mesh is None,
-                    param.dtype,
-                    self._layout(own, param),
-                    bool(has),
-                )
-                for (g, name), own, param, has in zip(
-                    _names_in(self._groups),
-                    self._placements,
-                    self._params or (),
-                    has_gradient,
-                    strict=True,
-                )
-            ]
+            members = list(zip(self._descriptions(), map(bool, has_gradient), strict=True))
             if not self._schema.needs_whole_tensors:  # Then only the sum of all totals counts.
                 members.sort(key=repr)
-            found = [member[:-1] for member in members], members, _choices_in(choices)
-            self._hashed = (has_gradient, choices), tuple(map(hash_of, found))
+            # A schedule may change any number but an integer, and no collective depends on those.
+            chosen = _hash_of_options(choices, lambda x: x if isinstance(x, int) else "a number")
+            found = hash_of([own for own, _ in members]), hash_of(members), chosen
+            self._hashed = (has_gradient, choices), found
         params, gradients, options = self._hashed[1]
         return params, 2 * gradients + is_last, 4 * options + 2 * self._tracks + self._needs_norm
 
-    def _layout(self, own: Placement, param: Array) -> Any:
-        """Replicas that divide the work hand each other results in the order of their memory."""
-        divides = self._schema.needs_whole_tensors and (own.replica_axes or own.replica_group)
-        return axis_order(param.shape, param.stride()) if divides else None
+    def _descriptions(self) -> Iterator[Any]:
+        """What all ranks must have alike, for each parameter."""
+        placements = iter(self._placements)
+        for g, group in enumerate(self._groups):
+            names = iter(group.get("param_names", ()))
+            for param, own in zip(group["params"], placements, strict=False):
+                # Replicas that divide the work exchange results in the order of their memory.
+                divides = self._schema.needs_whole_tensors and (own.replica_axes or self._replicas)
+                order = axis_order(param.shape, param.stride()) if divides else None
+                name, is_plain = next(names, None), own.mesh is None
+                yield g, name, own.shape, own.cuts, is_plain, param.dtype, order
 
     def _hash_of_numbers(self) -> tuple[int, int]:
-        options = _numbers_in([list(map(own.get, self.options)) for own in self._groups])
-        # Only the matrices that plain replicas divide among them must be equal.
-        groups = (own for own in self._groups if self._replicas and own["use_muon"] is not False)
-        matrices = (p for own in groups for p in own["params"] if p.ndim > 1 and p.grad is not None)
-        copies = [x for p in matrices if not dtensor.is_dtensor(p) for x in (p, p.grad)]
+        options = [list(map(own.get, self.options)) for own in self._groups]
+        # Only the tensors that plain replicas divide among them must be equal.
+        groups = self._groups if self._replicas else ()
+        divided = (p for own in groups for p in own["params"] if self._is_divided(p, own))
+        plain = (p for p in divided if p.grad is not None and not dtensor.is_dtensor(p))
+        copies = [x for p in plain for x in (p, p.grad)]
         squares = squares_of(copies).float().tolist() if copies else []
-        return hash_of(options), hash_of(squares)
+        return _hash_of_options(options), hash_of(squares)
 
     def aligned(self, grads: list[Array | None]) -> list[Array | None]:
         """The gradients, sharded as their parameters are. Ranks vote before they redistribute."""
@@ -226,7 +210,7 @@ class Ranks:
         self.agree(bytes(grad is not None for grad in grads), is_last=False)
         grads = list(grads)
         for i in others:
-            self._agreement.record(dtensor.dummy_alignment(*pairs[i]))
+            self.agreement.record(dtensor.dummy_alignment(*pairs[i]))
             grads[i] = dtensor.aligned(*pairs[i])
         return grads
 
@@ -238,25 +222,10 @@ class Ranks:
         if key not in self._communicators:
             if len(self._communicators) > len(self._placements):
                 self._communicators.clear()
-            record = self._agreement.record if is_recorded else lambda *_: None
+            record = self.agreement.record if is_recorded else lambda *_: None
             placements = {i: self._placements[i] for i in key[1:]}
             self._communicators[key] = Communicator(placements, None, record)
         return self._communicators[key]
-
-    def withdraw(self) -> None:
-        self._agreement.withdraw()
-
-    def finish(self) -> None:
-        self._agreement.finish()
-
-
-def _names_in(groups: Groups) -> list[tuple[int, Any]]:
-    return [
-        (g, names[i] if i < len(names) else None)
-        for g, group in enumerate(groups)
-        for names in [group.get("param_names", ())]
-        for i in range(len(group["params"]))
-    ]
 
 
 def _voters_of(placements: Sequence[Placement], parts: Parts | None, device: Any) -> list[Voters]:

@@ -45,19 +45,13 @@ def translated(owner: str, saved: dict[str, Any], own_groups: list[State]) -> di
 
     Another class's groups take our storage, to which their moments are then re-encoded.
     """
-    states = {
-        key: state and state | state.get(_NESTED, {}) for key, state in saved["state"].items()
-    }
+    states = {key: own and own | own.get(_NESTED, {}) for key, own in saved["state"].items()}
     groups = saved["param_groups"]
     is_mix = owner == "AdEMAMix"
     is_theirs = any("state1" in (state or ()) for state in states.values())
     if is_theirs:
         where = f"{owner}.load_state_dict: state"
-        states = {
-            key: _state(f"{where}[{key!r}]", state, is_mix)
-            for key, state in states.items()
-            if state
-        }
+        states = {k: _state(f"{where}[{k!r}]", own, is_mix) for k, own in states.items() if own}
     if not is_mix and (is_theirs or "t_alpha" in groups[0]):
         groups = [
             {"amsgrad": False} | {k: v for k, v in group.items() if k not in _ONLY_ADEMAMIX}

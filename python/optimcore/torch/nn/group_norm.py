@@ -1,5 +1,6 @@
 """Group norm under autograd and torch.compile."""
 
+from itertools import compress
 from typing import Any
 
 import torch
@@ -86,26 +87,17 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> Non
 def _gradients(ctx: Any, dy: Array, backward: Any) -> tuple[Array | None, ...]:
     """torch does the work if there is no `backward`, or if this is to be differentiated in turn."""
     x, weight, bias, mean, rstd = ctx.saved_tensors
-    wants_dx, _, wants_weight, wants_bias, _, _ = ctx.needs_input_grad
+    wanted = [ctx.needs_input_grad[k] for k in (0, 2, 3)]
     if (again := torch.is_grad_enabled()) or backward is None:
-        wanted = wants_dx, wants_weight, wants_bias
         with torch.enable_grad():
             y = _composed(x, ctx.groups, weight, bias, ctx.eps, ctx.activation)
-        inputs = [t for t, wants in zip((x, weight, bias), wanted, strict=True) if wants]
+        inputs = list(compress((x, weight, bias), wanted))
         some = iter(torch.autograd.grad(y, inputs, dy, create_graph=again))
-        dx, dweight, dbias = (next(some) if wants else None for wants in wanted)
+        found = [next(some) if wants else None for wants in wanted]
     else:
-        dx, dweight, dbias = backward(
-            dy, x, ctx.groups, mean, rstd, weight, bias, ctx.activation, wants_dx
-        )
-    return (
-        dx if wants_dx else None,
-        None,
-        dweight if wants_weight else None,
-        dbias if wants_bias else None,
-        None,
-        None,
-    )
+        found = backward(dy, x, ctx.groups, mean, rstd, weight, bias, ctx.activation, wanted[0])
+    dx, dweight, dbias = (g if wants else None for g, wants in zip(found, wanted, strict=True))
+    return dx, None, dweight, dbias, None, None
 
 
 class _Eager(torch.autograd.Function):
@@ -194,30 +186,25 @@ def group_norm(
     """
     if activation not in (None, "silu"):
         raise ValueError(f"group_norm: activation must be None or 'silu', got {activation!r}")
-    if torch.compiler.is_compiling():
-        if torch._C._are_functorch_transforms_active():
-            return _composed(input, num_groups, weight, bias, eps, activation)
-        if _is_exporting():
-            return _stock(input, num_groups, weight, bias, eps, activation)
-        return _forward_op(input, num_groups, *_widened(input, weight, bias), eps, activation)[0]
+    inputs = input, num_groups, weight, bias, eps, activation
     is_plain = type(input) in _PLAIN and type(weight) in _PLAIN and type(bias) in _PLAIN
-    if not is_plain or torch.jit.is_tracing() or _is_transformed() or input.is_meta:
+    if is_compiling := torch.compiler.is_compiling():
+        needs_torch = torch._C._are_functorch_transforms_active() or _is_exporting()
+    else:
+        needs_torch = not is_plain or torch.jit.is_tracing() or _is_transformed() or input.is_meta
+    if needs_torch:
         is_opaque = torch._C._are_functorch_transforms_active() or is_dtensor(input)
-        return (_composed if is_opaque else _stock)(
-            input, num_groups, weight, bias, eps, activation
-        )
-    weight, bias = _widened(input, weight, bias)
-    if not torch.is_grad_enabled():
-        return _core.group_norm(input, num_groups, weight, bias, eps, activation, 1, None, False)
-    return _Eager.apply(input, num_groups, weight, bias, eps, activation)
+        return (_composed if is_opaque else _stock)(*inputs)
+    inputs = input, num_groups, _widened(weight, input), _widened(bias, input), eps, activation
+    if is_compiling:
+        return _forward_op(*inputs)[0]
+    if torch.is_grad_enabled():
+        return _Eager.apply(*inputs)
+    return _core.group_norm(*inputs, 1, None, False)
 
 
-def _widened(
-    x: Array, weight: Array | None, bias: Array | None
-) -> tuple[Array | None, Array | None]:
+def _widened(param: Array | None, x: Array) -> Array | None:
     """Autocast can bring float32 input to 16-bit parameters."""
-    if weight is not None and weight.dtype != x.dtype and weight.dtype.itemsize == 2:
-        weight = weight.float()
-    if bias is not None and bias.dtype != x.dtype and bias.dtype.itemsize == 2:
-        bias = bias.float()
-    return weight, bias
+    if param is not None and param.dtype != x.dtype and param.dtype.itemsize == 2:
+        return param.float()
+    return param

@@ -81,12 +81,9 @@ class TransformersAdafactor(Optimizer):
 
 def _as_ours(state: State) -> State:
     state = dict(state)
-    for theirs, ours, axis in (
-        ("exp_avg_sq_row", "row_var", -1),
-        ("exp_avg_sq_col", "col_var", -2),
-    ):
-        if torch.is_tensor(state.get(theirs)) and state[theirs].ndim > 0:
-            state[ours] = state.pop(theirs).unsqueeze(axis)
+    for side, axis in (("row", -1), ("col", -2)):
+        if torch.is_tensor(state.get(theirs := f"exp_avg_sq_{side}")) and state[theirs].ndim > 0:
+            state[f"{side}_var"] = state.pop(theirs).unsqueeze(axis)
     if "exp_avg_sq" in state:
         state["variance"] = state.pop("exp_avg_sq")
     if not torch.is_tensor(state.get("RMS")):

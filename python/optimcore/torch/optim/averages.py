@@ -51,11 +51,8 @@ def of(stepper: Stepper) -> list[Array | None] | None:
         stepper.require_model_weights("ema")
         averaged = _averaged(stepper)
         kept = {member.position for member in _kept(stepper, averaged)}
-        trained = [
-            m
-            for m in averaged
-            if m.param.requires_grad or m.param.grad is not None or m.position in kept
-        ]
+        kept |= {i for i, _, param in averaged if param.requires_grad or param.grad is not None}
+        trained = [member for member in averaged if member.position in kept]
         stepper.make_state(trained)
         found = {i: param.detach() for i, _, param in averaged}
         found |= {i: stepper.state[param]["ema"] for i, _, param in trained}

@@ -27,10 +27,8 @@ from .groups import Group, path_of, tidy
 from .rule import Rule
 from .stepper import Call, Stepper
 
-_OPTION_NAMES = {
-    *SHARED,
-    *(name for schema in _core.schemas.values() for name in schema.defaults()),
-}
+_OPTION_NAMES = set(SHARED).union(*(schema.defaults() for schema in _core.schemas.values()))
+_OF_STEPPER = ("last_step", "track_norms", "last_norms")
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -40,6 +38,12 @@ class Optimizer(torch.optim.Optimizer):
     _rule: ClassVar[Rule]
     state: dict[Any, Any]
     param_groups: list[Group]
+    #: The last step's `grad_norm` and `skipped`.
+    last_step: StepInfo | None
+    #: Whether each step fills `last_norms`. It may be set at any time, and is not saved.
+    track_norms: bool
+    #: Each parameter's norms over all its shards, or None unless the last step was tracked.
+    last_norms: Norms | None
 
     def __init_subclass__(cls: Any, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -65,7 +69,7 @@ class Optimizer(torch.optim.Optimizer):
         self, chosen: Iterable[str], shards: RankGroup = None, replicas: RankGroup = None
     ) -> None:
         wrappers.forward_attributes(Optimizer)
-        self._stepper = Stepper(self, self._rule, Ranks(self._rule.name, shards, replicas))
+        self._stepper = Stepper(self, self._rule, Ranks(self._rule, shards, replicas))
         self._hooks = GradientHooks(self._stepper)
         # The options that the user has set, which no checkpoint should replace unnoticed.
         self._chosen = set(chosen)
@@ -91,13 +95,18 @@ class Optimizer(torch.optim.Optimizer):
                 self._adopt(group)
 
     def __getattr__(self, name: str) -> Any:
+        if name in _OF_STEPPER:
+            return getattr(self._stepper, name)
         if name in SHARED and self.__dict__.get("param_groups"):
             return self.param_groups[0][name]
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
         groups = getattr(self, "param_groups", None) if name in _OPTION_NAMES else None
-        if groups and name in SHARED:
+        if name in _OF_STEPPER:
+            with self._stepper.lock:
+                setattr(self._stepper, name, value)
+        elif groups and name in SHARED:
             self._stepper.check([group | {name: value} for group in groups])
             for values in (self.defaults, *groups):
                 values[name] = value
@@ -109,31 +118,6 @@ class Optimizer(torch.optim.Optimizer):
             )
         else:
             object.__setattr__(self, name, value)
-
-    @property
-    def last_step(self) -> StepInfo | None:
-        """The last step's `grad_norm` and `skipped`."""
-        return self._stepper.last_step
-
-    @last_step.setter
-    def last_step(self, info: StepInfo | None) -> None:
-        self._stepper.last_step = info
-
-    @property
-    def track_norms(self) -> bool:
-        """Whether each step fills `last_norms`. It may be set at any time, and is not saved."""
-        return self._stepper.tracks_norms
-
-    @track_norms.setter
-    def track_norms(self, value: bool) -> None:
-        with self._stepper.lock:
-            self._stepper.tracks_norms = bool(value)
-
-    @property
-    def last_norms(self) -> Norms | None:
-        """Each parameter's `grad`, `update` and `weight` norms, over all its shards, if the last
-        step was tracked. A parameter without a gradient has zeros."""
-        return self._stepper.last_norms
 
     def _completed(self, group: Group, earlier: list[Group]) -> Group:
         """Has torch check a new group against the `earlier` ones, and fill in its defaults."""
@@ -162,11 +146,9 @@ class Optimizer(torch.optim.Optimizer):
             self._stepper.check([*earlier[:1], group])
             if rule.misfit is not None:
                 groups, first = [*earlier, group], len(self._param_ids)
-                for position, param in enumerate(group["params"], first):
+                for i, param in enumerate(group["params"], first):
                     if problem := rule.misfit(param, group):
-                        raise ValueError(
-                            f"{rule.name}: params{path_of(groups, position)} {problem}"
-                        )
+                        raise ValueError(f"{rule.name}: params{path_of(groups, i)} {problem}")
                 self._stepper.engine.check_weights(groups, len(earlier), first)
             group_state.start(rule, group)
             self._hooks.take_over(group["params"])

@@ -3,7 +3,7 @@
 import copy
 import re
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ Groups = list[dict[str, Any]]
 _OWN_OPTIONS = [name for name in DEFAULTS if name not in ("maximize", "offload")]
 #: Each rule's own.
 _HYPERPARAMETERS = [schema.defaults().keys() - DEFAULTS.keys() for schema in _core.schemas.values()]
+_MASTERS = {"master", "master_remainder"}
 #: What optimcore's options add to a rule's own state.
 _STORAGE_KEYS = re.compile(r"master(_remainder)?|ema|scales\d|block_axes")
 
@@ -114,18 +115,18 @@ def _read_states(
     where: str, stepper: Stepper, groups: Groups, saved: dict[str, Any], convert: bool
 ) -> list[_Checked]:
     keys = [key for group in saved["param_groups"] for key in group["params"]]
-    _check_keys(where, keys, saved["state"])
+    for key in (key for key in keys if key not in saved["state"] and str(key) in saved["state"]):
+        raise ValueError(
+            f"{where}: the state has the key {str(key)!r} where the groups have {key!r}: turn "
+            "its keys back into integers"
+        )
     schema = stepper.rule.schema
     hyperparameters = list(map(_rules_hyperparameters, saved["param_groups"]))
     declared = list(map(schema.declared_slots, saved["param_groups"]))
     states = [(m, saved["state"].get(keys[m.position], {})) for m in stepper.members()]
     # A checkpoint does not say which dtype its weights had. But if one of a group's weights has a
     # master, then all others of that dtype should.
-    with_master = {
-        (member.group, member.param.dtype)
-        for member, state in states
-        if state and _has_master(state)
-    }
+    with_master = {(m.group, m.param.dtype) for m, own in states if own and own.keys() & _MASTERS}
     checked = []
     for member, state in states:
         if state is not None and not state:
@@ -137,8 +138,8 @@ def _read_states(
         saved_with = {name for name, (is_used, _) in declared[member.group].items() if is_used}
         if theirs.get("ema_decay") is not None:
             saved_with.add("ema")
-        if (member.group, member.param.dtype) in with_master and not _has_master(state):
-            saved_with |= {"master", "master_remainder"}
+        if (member.group, member.param.dtype) in with_master and not state.keys() & _MASTERS:
+            saved_with |= _MASTERS
         others = spec.others(state)
         # Either of these alone may come from a subclass, or from a rule with the same state.
         if foreign := hyperparameters[member.group] - stepper.groups[member.group].keys():
@@ -163,10 +164,6 @@ def _read_states(
         }
         checked.append(_Checked(member.param, spec, sources, copies))
     return checked
-
-
-def _has_master(state: State) -> bool:
-    return "master" in state or "master_remainder" in state
 
 
 def _may_lack(saved_with: set[str], slot: Slot) -> bool:
@@ -219,15 +216,6 @@ def _refuse_unknown_state(spec: StateSpec, others: State, names: list[str], fore
             raise ValueError(
                 f"{spec.where} has another optimizer's state: ours has no {foreign} and keeps no "
                 f"{name}"
-            )
-
-
-def _check_keys(where: str, keys: list[Any], states: Mapping[Any, State]) -> None:
-    for key in keys:
-        if key not in states and str(key) in states:
-            raise ValueError(
-                f"{where}: the state has the key {str(key)!r} where the groups have {key!r}: turn "
-                "its keys back into integers"
             )
 
 

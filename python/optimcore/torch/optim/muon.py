@@ -49,6 +49,7 @@ class Muon(Optimizer):
         added_options=tuple(_ADDED_OPTIONS.split()),
         omitted={"offload": None, "transposed": False},
         misfit=_misfit,
+        is_divided=lambda param, group: param.ndim > 1 and group["use_muon"] is not False,
         before_step=_rename_betas,  # They may have been set since, or come with a checkpoint.
         calls_python=True,
     )

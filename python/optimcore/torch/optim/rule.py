@@ -32,6 +32,8 @@ class Rule:
     for_sparse: Callable[[Group], Group] | None = None
     #: Says what is wrong with a parameter of a new group, if anything.
     misfit: Callable[[Array, Group], str | None] | None = None
+    #: Whether the ranks of `replica_group` leave a parameter's update to one of them.
+    is_divided: Callable[[Array, Group], bool] = lambda *_: False
     #: Turns another library's checkpoint for these groups into torch's own terms.
     translated: Callable[[Checkpoint, list[Group]], Checkpoint] = lambda saved, _: saved
     #: Is given the groups before each step, which it may refuse.

@@ -29,11 +29,8 @@ def stand_in(item: Item, state: State, group: Group, needs_all_rows: bool) -> St
     assert grad is not None
     moves_anyway = group["weight_decay"] or group.get("momentum") or group["ema_decay"] is not None
     is_indexable = group["state_dtype"] != "int8" and not (group.get("offload") and weight.is_cuda)
-    if (
-        needs_all_rows
-        or moves_anyway
-        or not (is_indexable and grad.is_sparse and grad.sparse_dim() == 1)
-    ):
+    has_whole_rows = grad.is_sparse and grad.sparse_dim() == 1
+    if needs_all_rows or moves_anyway or not (is_indexable and has_whole_rows):
         return StandIn(item._replace(param=weight, grad=grad.to_dense()), state, [], None)
     grad = grad.coalesce()
     rows = grad.indices()[0]

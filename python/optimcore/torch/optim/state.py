@@ -8,17 +8,10 @@ from typing import Any
 import torch
 
 from ..._types import Array
+from ...state import validation
 from ...state.conversion import convert
 from ...state.slots import Shape, Slot, dense_strides, summed_shape
-from ...state.validation import (
-    Blocks,
-    Deferred,
-    Source,
-    Tolerance,
-    blocks_of,
-    find_sources,
-    read_count,
-)
+from ...state.validation import Blocks, Deferred, Source, Tolerance, blocks_of
 from .. import pinned
 from ..dense import as_real
 from ..distributed.dtensor import copy_into, is_dtensor, local, wrap
@@ -56,9 +49,7 @@ class StateSpec:
         names = {slot.name for slot in self.slots}
         unused = {key for key in state if str(key).removesuffix("_int8") not in names}
         tied = {name for name, (_, is_tied) in self.declared().items() if is_tied} if unused else ()
-        return {
-            key for key in unused if str(key).removesuffix("_int8") in (*tied, "master_remainder")
-        }
+        return {k for k in unused if str(k).removesuffix("_int8") in (*tied, "master_remainder")}
 
     def sources(self, state: Mapping[str, Any], tolerance: Tolerance) -> dict[str, Source]:
         """Checks `state`, and finds in it what each slot is to hold."""
@@ -69,7 +60,7 @@ class StateSpec:
             for slot in self.slots
         ]
         saved = self._by_name(self._as_real(state))
-        return find_sources(self.where, whole, self._blocks(), saved, tolerance)
+        return validation.find_sources(self.where, whole, self._blocks(), saved, tolerance)
 
     def others(self, state: Mapping[str, Any]) -> State:
         """What no slot replaces: a subclass's own state, and that of options which are off."""
@@ -104,9 +95,7 @@ class StateSpec:
         return state
 
     def _as_real(self, state: Mapping[str, Any]) -> State:
-        return (
-            {key: as_real(value) for key, value in state.items()} if self.is_complex else {**state}
-        )
+        return {key: as_real(x) for key, x in state.items()} if self.is_complex else {**state}
 
     @property
     def is_offloaded(self) -> bool:
@@ -201,13 +190,11 @@ class StateSpec:
             )
         if slot.role == "scales":
             return self._new_scales(slot.is_offloaded)
-        new = self._allocate(
-            slot.shape, slot.strides, getattr(torch, slot.dtype), slot.is_offloaded
-        )
+        new = self._allocate(slot.shape, slot.strides, slot.dtype, slot.is_offloaded)
         return wrap(new, self.param, slot.summed_axes) if slot.follows_weight else new
 
-    def _allocate(self, shape: Shape, strides: Shape, dtype: Any, is_offloaded: bool) -> Array:
-        device = local(self.param).device
+    def _allocate(self, shape: Shape, strides: Shape, name: str, is_offloaded: bool) -> Array:
+        device, dtype = local(self.param).device, getattr(torch, name)
         if is_offloaded:
             return pinned.zeros(shape, strides, dtype, device).host
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
@@ -216,7 +203,7 @@ class StateSpec:
         param, shape = self.param, self._blocks().scales_shape
         own = (1, *shape[1:]) if is_dtensor(param) else shape
         strides = dense_strides(own, range(len(own)))
-        scales = self._allocate(own, strides, torch.int16, is_offloaded).zero_()
+        scales = self._allocate(own, strides, "int16", is_offloaded).zero_()
         if not is_dtensor(param):
             return scales
         from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -236,7 +223,7 @@ class StateSpec:
             if scales is not None:
                 local(scales).zero_()
         elif slot.role == "count":
-            target.fill_(read_count(f"{self.where}.{slot.name}", source.values))
+            target.fill_(validation.read_count(f"{self.where}.{slot.name}", source.values))
         else:
             if isinstance(source.values, Deferred):
                 source = Source(source.values.make(local(self.param).device))

@@ -68,7 +68,7 @@ class Stepper:
         self.last_step: StepInfo | None = None
         self.last_norms: Norms | None = None
         self._norms: list[Any] = []  # From this step's calls so far, each of some parameters.
-        self.tracks_norms = self.holds_averages = self.is_half_loaded = self.was_captured = False
+        self.track_norms = self.holds_averages = self.is_half_loaded = self.was_captured = False
 
     @property
     def groups(self) -> list[Group]:
@@ -83,9 +83,12 @@ class Stepper:
     def members(self) -> list[Member]:
         return members_of(self.groups)
 
+    def items(self) -> list[Item]:
+        return [Item(*member, member.param.grad) for member in self.members()]
+
     @property
     def tracked(self) -> int:
-        return sum(len(group["params"]) for group in self.groups) if self.tracks_norms else 0
+        return sum(len(group["params"]) for group in self.groups) if self.track_norms else 0
 
     def check(self, groups: list[Group]) -> None:
         if any(group["differentiable"] for group in groups):
@@ -154,7 +157,7 @@ class Stepper:
             call = call._replace(grad_norm=call.grad_norm.full_tensor())
         with self.lock:
             groups, self._norms = self.groups, []
-            if self.tracks_norms:
+            if self.track_norms:
                 call = call._replace(tracked=self.tracked)
             try:
                 joined = self._join(groups, call) if self.ranks.matter else call
@@ -163,20 +166,18 @@ class Stepper:
                     self.ranks.follow(groups)
                     self._step_slowly(groups, items, self._join(groups, call))
             except Exception:
-                self.ranks.withdraw()
+                self.ranks.agreement.withdraw()
                 raise
             if self.ranks.matter:
-                self.ranks.finish()
+                self.ranks.agreement.finish()
 
     def _join(self, groups: list[Group], call: Call) -> Call:
         needs_norm = measures(groups) and call.grad_norm is None
-        communicator, skip_if = self.ranks.start(
-            groups, needs_norm, self.tracks_norms, call.skip_if
-        )
-        return call._replace(communicator=communicator, skip_if=skip_if)
+        ranks, skip_if = self.ranks.start(groups, needs_norm, self.track_norms, call.skip_if)
+        return call._replace(communicator=ranks, skip_if=skip_if)
 
     def _step_slowly(self, groups: list[Group], items: list[Item] | None, call: Call) -> None:
-        items = items or [Item(*member, member.param.grad) for member in self.members()]
+        items = items or self.items()
         grads = [item.grad for item in items]
         if (aligned := self.ranks.aligned(grads)) is not grads:
             items = [item._replace(grad=grad) for item, grad in zip(items, aligned, strict=True)]
@@ -195,34 +196,32 @@ class Stepper:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             self.was_captured = True
         if self.unstarted and call.mode is None:
-            every = items or (Item(*member, member.param.grad) for member in self.members())
-            self.unstarted.start(groups, self.state, [own for own in every if own.grad is not None])
+            self.unstarted.start(groups, self.state, items or self.items())
         step = self._engines[lane].step
         if self.rule.calls_python:
             step = deferred_interrupts()(step)
         return self._keep(step(groups, self.state, items, None, *call), call)
 
     def _keep(self, answer: Any, call: Call) -> bool:
-        if answer is not None and call.tracked:
+        if answer is None:
+            return False
+        if call.tracked:
             self._norms.append(answer[2:])
-        if answer is not None and not call.is_early and call.mode is None:
+        if not call.is_early and call.mode is None:
+            norms, self._norms = self._norms, []
             self.last_step = tuple.__new__(StepInfo, answer[:2])
-            self.last_norms = (
-                Norms(*map(_sum, zip(*self._norms, strict=True))) if self._norms else None
-            )
-            self._norms = []
-        return answer is not None
+            self.last_norms = Norms(*map(_sum, zip(*norms, strict=True))) if norms else None
+        return True
 
     def _prepare_and_run(
         self, lane: Any, groups: list[Group], items: list[Item], call: Call
     ) -> None:
         stepped = [item for item in items if item.grad is not None]
-        if self.unstarted and call.mode is None:
+        if call.mode is None:
             self.unstarted.start(groups, self.state, stepped)
         with self._fitted(stepped, groups):
-            stand_ins = {
-                x.position: self._stand_in(x, groups) for x in stepped if is_sparse(x.grad)
-            }
+            sparse_ones = (item for item in stepped if is_sparse(item.grad))
+            stand_ins = {item.position: self._stand_in(item, groups) for item in sparse_ones}
             items = [stand_ins[x.position].item if x.position in stand_ins else x for x in items]
             state = self.state | {own.item.param: own.state for own in stand_ins.values()}
             devices = defaultdict(list)
@@ -263,7 +262,7 @@ class Stepper:
                 f"{self.rule.name}: grads{path_of(groups, item.position)} is sparse, which only "
                 "SGD and Adagrad take. Use one of those, or sparse=False in the layer"
             )
-        return sparse.stand_in(item, self.state[item.param], groups[item.group], self.tracks_norms)
+        return sparse.stand_in(item, self.state[item.param], groups[item.group], self.track_norms)
 
     def _run_on_devices(
         self, run: Any, devices: dict[Any, list[Item]], items: list[Item], call: Call
@@ -277,14 +276,10 @@ class Stepper:
                 call.communicator.all_reduce(squares, spans_model=True)
             scale = 1 if call.grad_scale is None else _to(call.grad_scale, squares.device)
             call = call._replace(grad_norm=squares.sum().sqrt() / scale)
-        calls = {
-            device: call._replace(
-                communicator=call.communicator
-                and self.ranks.for_some((x.position for x in own), True),
-                squares=None,
-            )
-            for device, own in devices.items()
-        }
+        calls = {}
+        for device, own in devices.items():
+            ranks = call.communicator and self.ranks.for_some((x.position for x in own), True)
+            calls[device] = call._replace(communicator=ranks, squares=None)
         # The first device counts the step in the groups, so it goes after all that read those.
         order = list(reversed(devices))
         for device in order[1:] if call.mode is None else ():

@@ -39,7 +39,9 @@ class UnstartedAverages(dict[Array, int]):
                     local(average).copy_(local(param.detach()))
                 self.add(param, average)
 
-    def start(self, groups: list[Group], state: dict[Any, Any], stepped: list[Item]) -> None:
+    def start(self, groups: list[Group], state: dict[Any, Any], items: list[Item]) -> None:
+        """Before a step of those that have a gradient."""
+        stepped = [item for item in items if item.grad is not None]
         self.follow_weights(groups, state, stepped)
         for item in stepped:
             self.pop(item.param, None)
