@@ -1,5 +1,6 @@
 """Clipping the gradients of parameters in place."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from .._types import Array, Number
 from .backward import placeholder
 from .dense import as_real, for_norm
 from .distributed.communicator import Communicator, Parts
-from .distributed.dtensor import aligned, copy_into, is_dtensor, local
+from .distributed.dtensor import aligned, copy_into, is_aligned, is_dtensor, local
 from .distributed.placement import RankGroup, checked_group, parts_of, placement_of
 
 Parameters = Array | Iterable[Array]
@@ -35,9 +36,9 @@ def _with_grads(where: str, listed: list[Array]) -> tuple[list[Array], list[Arra
     if not plain:
         if any(map(placeholder.contents_of, grads)):
             placeholder.refuse(f"{where} is given a gradient")
-        for param in params:
-            param.grad = aligned(param.grad, param)
-        grads = [p.grad for p in params]
+        for i, (param, grad) in enumerate(zip(params, grads, strict=True)):
+            if not is_aligned(grad, param):
+                grads[i] = param.grad = aligned(grad, param)
     return params, grads, plain and len(set(map(torch.Tensor.get_device, grads))) <= 1
 
 
@@ -61,18 +62,19 @@ def squares_of(grads: Sequence[Array | None]) -> Array:
     return sum((own.to(found[0].device) for own in found[1:]), found[0])
 
 
-def _with_hooks(params: list[Array], grads: list[Array]) -> list[tuple[list[Array], Any]]:
-    """For each device, its gradients and the reduce hook that spans their shards."""
-    # A shard counts as zeros where only this rank lacks a gradient, so the others do not hang.
-    given = {id(p): p for p in params if p.grad is None and p.requires_grad and is_dtensor(p)}
-    rest = iter(grads)
-    unique = {id(p): p for p in params if p.grad is not None or id(p) in given}.values()
-    pairs = [(p, local(p).new_empty(0) if p.grad is None else local(next(rest))) for p in unique]
+def _with_hooks(params: list[Array], grads: dict[int, Array]) -> list[tuple[list[Array], Any]]:
+    """For each device, its gradients and the reduce hook that spans their shards. `grads` are by
+    their parameters' ids."""
+    devices = defaultdict(list)
+    for key, param in {id(p): p for p in params}.items():
+        # A shard counts as zeros where only this rank lacks a gradient, so the others do not hang.
+        if key in grads or (param.requires_grad and is_dtensor(param)):
+            part = local(grads[key]) if key in grads else local(param).new_empty(0)
+            devices[part.device].append((placement_of(param), part))
     found = []
-    for device in dict.fromkeys(grad.device for _, grad in pairs):
-        own = [pair for pair in pairs if pair[1].device == device]
-        ranks = Communicator(dict(enumerate(placement_of(param) for param, _ in own)))
-        found.append(([grad for _, grad in own], ranks.all_reduce if ranks.has_shards else None))
+    for placements, parts in (zip(*own, strict=True) for own in devices.values()):
+        ranks = Communicator(dict(enumerate(placements)))
+        found.append((list(parts), ranks.all_reduce if ranks.has_shards else None))
     return found
 
 
@@ -107,12 +109,14 @@ def clip_grad_norm_(
     checked_group(where, "shard_group", shard_group)
     listed = _listed(parameters, may_be_empty=shard_group is not None)
     parts = parts_of(where, listed, shard_group)
-    _, grads, together = _with_grads(where, listed)
+    params, grads, together = _with_grads(where, listed)
     order = float(norm_type) if isinstance(norm_type, str) else norm_type
     if order == 2 and any(map(torch.Tensor.is_complex, grads)):
         grads = list(map(as_real, grads))
     is_whole = together and not (dist.is_initialized() and any(map(is_dtensor, listed)))
-    devices = [(grads, None)] if is_whole and grads else _with_hooks(listed, grads)
+    devices: list[tuple[list[Array], Any]] = [(grads, None)]
+    if not (is_whole and grads):
+        devices = _with_hooks(listed, dict(zip(map(id, params), grads, strict=True)))
     if not devices and parts is None:
         return torch.as_tensor(_core.clip_by_global_norm([], max_norm, order, True, None))
     in_one_call = parts is None and len(devices) == 1

@@ -51,6 +51,7 @@ class Ranks:
         self.matter = True
         #: The parameters' device, or None if they are on several.
         self.device: Any = None
+        self.has_only_dtensors = False
 
     def follow(self, groups: Groups) -> None:
         """Looks at the parameters again. A model may be wrapped after its optimizer is made."""
@@ -63,6 +64,7 @@ class Ranks:
         replicas = process_group(self._replica_group)
         self._replicas = replicas if replicas is not None and replicas.size() > 1 else None
         self._placements, self._specs = [placement_of(p, self._replicas) for p in params], specs
+        self.has_only_dtensors = None not in specs
         self._is_flattened = self.originals.are_flattened_to(params)
         try:
             self._parts, self._problem = parts_of(self._rule, params, self.shard_group), ""

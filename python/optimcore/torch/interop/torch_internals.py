@@ -7,6 +7,7 @@ import torch
 from ..._types import Array
 
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+without_torch_function = torch._C.DisableTorchFunctionSubclass
 ZERO_EACH = torch.ops.aten._foreach_zero_.default
 #: A number for the backward pass that is running, or -1.
 backward_pass = torch._C._current_graph_task_id

@@ -52,6 +52,8 @@ def path_of(groups: list[Group], position: int) -> str:
 
 
 def _plain(value: Any) -> Any:
+    if value is None or type(value) in (float, int, bool, str):
+        return value
     if isinstance(value, np.generic):
         return value.item()
     if torch.is_tensor(value) and value.ndim > 0 and value.numel() == 1:

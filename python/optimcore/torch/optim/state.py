@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -53,14 +54,15 @@ class StateSpec:
 
     def sources(self, state: Mapping[str, Any], tolerance: Tolerance) -> dict[str, Source]:
         """Checks `state`, and finds in it what each slot is to hold."""
+        is_shard = is_dtensor(self.param)
         whole = [
             slot._replace(shape=summed_shape(self.param.shape, slot.summed_axes))
-            if slot.follows_weight
+            if is_shard and slot.follows_weight
             else slot
             for slot in self.slots
         ]
         saved = self._by_name(self._as_real(state))
-        return validation.find_sources(self.where, whole, self._blocks(), saved, tolerance)
+        return validation.find_sources(self.where, whole, self._blocks, saved, tolerance)
 
     def others(self, state: Mapping[str, Any]) -> State:
         """What no slot replaces: a subclass's own state, and that of options which are off."""
@@ -88,7 +90,7 @@ class StateSpec:
                 state[part.key] = old if overwrite and self._fits(old, part) else self._empty(part)
             self._fill(slot, source, *(state[part.key] for part in parts))
         if self._has_blocks():
-            state["block_axes"] = torch.tensor(self._blocks().axes, dtype=torch.int64, device="cpu")
+            state["block_axes"] = torch.tensor(self._blocks.axes, dtype=torch.int64, device="cpu")
         for slot in self.slots if self.is_complex else ():
             if slot.follows_weight and slot.dtype in ("float32", "float64"):
                 state[slot.key] = torch.view_as_complex(state[slot.key])
@@ -104,6 +106,7 @@ class StateSpec:
     def _has_blocks(self) -> bool:
         return any(slot.role == "scales" for slot in self.slots)
 
+    @cached_property
     def _blocks(self) -> Blocks:
         """A DTensor's scales have a row for each shard, padded to the largest. Their shape spells
         the sharding out, so that no other sharding can load them."""
@@ -163,7 +166,7 @@ class StateSpec:
             return False
         axes: Any = state.get("block_axes")
         return not self._has_blocks() or (
-            torch.is_tensor(axes) and axes.tolist() == self._blocks().axes
+            torch.is_tensor(axes) and axes.tolist() == self._blocks.axes
         )
 
     def _is_live(self, source: Source, slot: Slot, live: State) -> bool:
@@ -171,14 +174,14 @@ class StateSpec:
         if source.values is not old or not self._suits(old, slot):
             return False
         return source.blocks is None or (
-            source.blocks == self._blocks() and source.scales is live.get(slot.scales)
+            source.blocks == self._blocks and source.scales is live.get(slot.scales)
         )
 
     def _fits(self, tensor: Any, slot: Slot) -> bool:
         if not self._suits(tensor, slot):
             return False
         if slot.role == "scales":
-            return bool(tensor.shape == self._blocks().scales_shape)
+            return bool(tensor.shape == self._blocks.scales_shape)
         return (local(tensor).shape, local(tensor).stride()) == (slot.shape, slot.strides)
 
     def _empty(self, slot: Slot) -> Array:
@@ -200,7 +203,7 @@ class StateSpec:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
     def _new_scales(self, is_offloaded: bool = False) -> Array:
-        param, shape = self.param, self._blocks().scales_shape
+        param, shape = self.param, self._blocks.scales_shape
         own = (1, *shape[1:]) if is_dtensor(param) else shape
         strides = dense_strides(own, range(len(own)))
         scales = self._allocate(own, strides, "int16", is_offloaded).zero_()
@@ -227,7 +230,7 @@ class StateSpec:
         else:
             if isinstance(source.values, Deferred):
                 source = Source(source.values.make(local(self.param).device))
-            convert(source, slot, self._blocks(), target, scales, self)
+            convert(source, slot, self._blocks, target, scales, self)
 
     # What `convert` needs.
 
@@ -239,7 +242,7 @@ class StateSpec:
     def in_block_order(self, source: Source, slot: Slot) -> tuple[Array, Array]:
         assert source.blocks is not None
         device = local(self.param).device
-        if source.blocks.scales_shape == self._blocks().scales_shape:
+        if source.blocks.scales_shape == self._blocks.scales_shape:
             like, shape, scales = self.param, slot.shape, self._new_scales()
         else:  # Its blocks run through the whole tensor, of which this rank has a shard.
             like, shape = None, tuple(self.param.shape)

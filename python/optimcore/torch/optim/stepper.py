@@ -23,6 +23,7 @@ from ..dense import as_real, is_sparse
 from ..distributed.communicator import Communicator
 from ..distributed.dtensor import is_dtensor, local
 from ..distributed.ranks import Ranks
+from ..interop.torch_internals import without_torch_function
 from . import group_state, sparse
 from .groups import Group, Item, Member, measures, members_of, path_of
 from .rule import Rule
@@ -200,7 +201,10 @@ class Stepper:
         step = self._engines[lane].step
         if self.rule.calls_python:
             step = deferred_interrupts()(step)
-        return self._keep(step(groups, self.state, items, None, *call), call)
+        if not self.ranks.has_only_dtensors:
+            return self._keep(step(groups, self.state, items, None, *call), call)
+        with without_torch_function():  # A DTensor has none, and looking doubles `.grad`'s cost.
+            return self._keep(step(groups, self.state, items, None, *call), call)
 
     def _keep(self, answer: Any, call: Call) -> bool:
         if answer is None:
