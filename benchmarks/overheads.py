@@ -21,7 +21,7 @@ import optimcore as oc
 import optimcore.torch as ot
 from optimcore.torch.backward.placeholder import Contents, placeholder_for
 from optimcore.torch.optim import stepper as stepper_module
-from optimcore.torch.optim.groups import Item
+from optimcore.torch.optim.groups import Member
 
 from .operation import Tensor
 from .workloads import lora
@@ -85,7 +85,7 @@ def torch_singly(count: int, device: str) -> Call:
     opt = ot.AdamW(parameters(count, device))
     stepper = opt._stepper
     run = partial(stepper.run, None, opt.param_groups, call=stepper_module.Call())
-    subsets = [[Item(i, g, param, param.grad)] for i, g, param in stepper.members()]
+    subsets = [[Member(i, g, param, param.grad)] for i, g, param, _ in stepper.members()]
     return Repeatable(lambda: (opt, list(map(run, subsets))))
 
 

@@ -24,20 +24,27 @@ struct FieldCollector {
   void operator()(const char* name, const std::optional<std::int64_t>& value, Range range) {
     add(name, Field::Type::optional_integer, &value).range = range;
   }
-  void operator()(const char* name, const NSCoefficients& value, Range range) {
-    add(name, Field::Type::ns_coefficients, &value).range = range;
-  }
-  void operator()(const char* name, const RowSplit& value, Range range) {
-    add(name, Field::Type::row_split, &value).range = range;
-  }
   void operator()(const char* name, const std::array<double, 2>& value, Range range) {
     add(name, Field::Type::pair, &value).range = range;
   }
-  void operator()(const char* name, const std::array<double, 3>& value, Range range) {
+  void operator()(const char* name, const Triple& value, Range range) {
     add(name, Field::Type::triple, &value).range = range;
   }
-  void operator()(const char* name, const AdafactorEps& value, Range range) {
-    add(name, Field::Type::adafactor_eps, &value).range = range;
+  void operator()(const char* name, const std::optional<double>& first, const double& second,
+                  Range range) {
+    add(name, Field::Type::optional_pair, &first, &second).range = range;
+  }
+  void operator()(const char* name, const std::int64_t& one, const ShortList<std::int64_t>& list,
+                  Range range) {
+    add(name, Field::Type::integer_or_list, &one, &list).range = range;
+  }
+  /// Python may spell the list `preset` by its name.
+  void operator()(const char* name, const Triple& one, const ShortList<Triple>& list, Range range,
+                  const char* preset_name, const ShortList<Triple>& preset) {
+    Field& field = add(name, Field::Type::triple_or_list, &one, &list);
+    field.range = range;
+    field.choices = {preset_name};
+    field.presets = {preset};
   }
   void operator()(const char* name, const Scalar& value, Range range) {
     add(name, Field::Type::scalar, &value).range = range;
@@ -56,9 +63,16 @@ struct FieldCollector {
   }
 
  private:
-  Field& add(const char* name, Field::Type type, const void* value) {
-    const std::size_t offset = static_cast<const char*>(value) - static_cast<const char*>(options);
-    return fields.emplace_back(Field{name, type, offset});
+  std::size_t offset_of(const void* member) const {
+    return static_cast<const char*>(member) - static_cast<const char*>(options);
+  }
+  Field& add(const char* name, Field::Type type, const auto* value) {
+    return fields.emplace_back(Field{name, type, offset_of(value), sizeof *value});
+  }
+  /// `second` must come right after `first` in the options.
+  Field& add(const char* name, Field::Type type, const auto* first, const auto* second) {
+    const std::size_t size = offset_of(second + 1) - offset_of(first);
+    return fields.emplace_back(Field{name, type, offset_of(first), size, offset_of(second)});
   }
 };
 

@@ -26,17 +26,14 @@ struct FieldCheck {
   void operator()(const std::optional<T>& value) const {
     if (value) (*this)(*value);
   }
-  void operator()(const AdafactorEps& eps) const {
-    (*this)(eps.gradient);
-    (*this)(eps.weight);
+  void operator()(OptionalPair pair) const {
+    (*this)(pair.first);
+    (*this)(pair.second);
   }
-  void operator()(const NSCoefficients& coefficients) const {
-    (*this)(coefficients.every_step);
-    for (const auto& triple : coefficients.each_step) (*this)(triple);
-  }
-  void operator()(const RowSplit& split) const {
-    (*this)(split.equal_parts);
-    for (const std::int64_t size : split.sizes) (*this)(size);
+  template <class T>
+  void operator()(OneOrList<T> values) const {
+    (*this)(values.one);
+    for (const T& value : values.list) (*this)(value);
   }
   void operator()(Scalar& scalar) const {
     const bool readable = !scalar.device.is_cuda() && is_floating(scalar.dtype);
@@ -52,53 +49,52 @@ struct FieldCheck {
 /// Replaces each number in the fields, but for scalars, by `exchange(number, field)`. None is NaN.
 /// A double is passed by reference, where it lies.
 template <class Exchange>
-void exchange_numbers(Hyperparameters& group, Exchange exchange) {
-  for (const Field& field : group.schema().fields) {
-    const auto each = [&](auto& numbers) {
-      for (double& number : numbers) number = exchange(number, field);
-    };
-    const auto integer = [&]<class T>(T& value) {
-      value = static_cast<T>(exchange(static_cast<double>(value), field));
-    };
-    const auto optional = [&](std::optional<double>& value) {
-      const double number = value ? exchange(*value, field) : exchange(NAN, field);
-      value = std::isnan(number) ? std::nullopt : std::optional(number);
-    };
-    const auto list = [&](auto& values, auto exchange_one) {
-      std::vector entries(values.begin(), values.end());
-      std::size_t size = entries.size();
-      integer(size);
-      entries.resize(size);
-      values = {};
-      for (auto& entry : entries) {
-        exchange_one(entry);
-        values.push_back(entry);
-      }
-    };
-    group.visit(field, [&]<class T>(T& value) {
-      if constexpr (requires { std::tuple_size<T>::value; }) {
-        each(value);
-      } else if constexpr (std::is_same_v<T, AdafactorEps>) {
-        optional(value.gradient);
-        value.weight = exchange(value.weight, field);
-      } else if constexpr (std::is_same_v<T, RowSplit>) {
-        integer(value.equal_parts);
-        list(value.sizes, integer);
-      } else if constexpr (std::is_same_v<T, NSCoefficients>) {
-        each(value.every_step);
-        list(value.each_step, each);
-      } else if constexpr (std::is_same_v<T, double>) {
-        value = exchange(value, field);
-      } else if constexpr (std::is_arithmetic_v<T>) {
-        integer(value);
-      } else if constexpr (std::is_same_v<T, std::optional<double>>) {
-        optional(value);
-      } else if constexpr (requires { value.has_value(); }) {
-        const double number = exchange(value ? static_cast<double>(*value) : NAN, field);
-        value = std::isnan(number) ? T() : T(static_cast<typename T::value_type>(number));
-      }
-    });
+struct FieldExchange {
+  Exchange& exchange;
+  const Field& field;
+
+  void operator()(double& value) const { value = exchange(value, field); }
+  template <std::integral T>
+  void operator()(T& value) const {
+    value = static_cast<T>(exchange(static_cast<double>(value), field));
   }
+  void operator()(std::optional<double>& value) const {
+    const double number = value ? exchange(*value, field) : exchange(NAN, field);
+    value = std::isnan(number) ? std::nullopt : std::optional(number);
+  }
+  template <std::integral T>
+  void operator()(std::optional<T>& value) const {
+    const double number = exchange(value ? static_cast<double>(*value) : NAN, field);
+    value = std::isnan(number) ? std::nullopt : std::optional(static_cast<T>(number));
+  }
+  template <std::size_t kCount>
+  void operator()(std::array<double, kCount>& values) const {
+    for (double& value : values) (*this)(value);
+  }
+  void operator()(OptionalPair pair) const {
+    (*this)(pair.first);
+    (*this)(pair.second);
+  }
+  template <class T>
+  void operator()(OneOrList<T> values) const {
+    (*this)(values.one);
+    std::vector<T> entries(values.list.begin(), values.list.end());
+    std::size_t size = entries.size();
+    (*this)(size);
+    entries.resize(size);
+    values.list = {};
+    for (T& entry : entries) {
+      (*this)(entry);
+      values.list.push_back(entry);
+    }
+  }
+  void operator()(Scalar& /*scalar*/) const {}
+};
+
+template <class Exchange>
+void exchange_numbers(Hyperparameters& group, Exchange exchange) {
+  for (const Field& field : group.schema().fields)
+    group.visit(field, FieldExchange<Exchange>{exchange, field});
 }
 
 }  // namespace

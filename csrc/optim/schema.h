@@ -19,7 +19,22 @@ namespace optimcore::detail {
 struct Schema;
 class Stages;
 
-/// One member of a rule's options struct.
+/// A pair of numbers, whose first may be unset.
+struct OptionalPair {
+  std::optional<double>& first;
+  double& second;
+};
+
+/// One value, or else a list that takes its place unless it is empty.
+template <class T>
+struct OneOrList {
+  T& one;
+  ShortList<T>& list;
+};
+
+using Triple = std::array<double, 3>;
+
+/// One option in a rule's options struct.
 struct Field {
   enum class Type : std::uint8_t {
     number,
@@ -32,16 +47,19 @@ struct Field {
     choice,
     flag,
     optional_flag,
-    adafactor_eps,
-    ns_coefficients,
-    row_split
+    // Each of these has two members.
+    optional_pair,
+    integer_or_list,
+    triple_or_list
   };
 
   const char* name;
   Type type;
-  std::size_t offset;
+  std::size_t offset, size;  ///< In bytes, over both members if it has two.
+  std::size_t second_offset = 0;
   Range range = {};                       ///< An `optional` enum's first value is None in Python.
-  std::vector<const char*> choices = {};  ///< The names of an enum's values.
+  std::vector<const char*> choices = {};  ///< The names of an enum's values, or of the `presets`.
+  std::vector<ShortList<Triple>> presets = {};
 };
 
 /// One group's options, for any rule.
@@ -60,10 +78,12 @@ class Hyperparameters {
     return *std::launder(reinterpret_cast<const Options*>(bytes_));
   }
 
-  /// Calls `use` with a reference to the field's value. A choice comes as its number.
+  /// Calls `use` with a reference to the field's value, or with a struct of two. A choice comes as
+  /// its number.
   template <class Use>
   void visit(const Field& field, Use use) {
     void* value = bytes_ + field.offset;
+    void* second = bytes_ + field.second_offset;
     switch (field.type) {
       using enum Field::Type;
       case number: return use(*static_cast<double*>(value));
@@ -71,14 +91,16 @@ class Hyperparameters {
       case integer: return use(*static_cast<std::int64_t*>(value));
       case optional_integer: return use(*static_cast<std::optional<std::int64_t>*>(value));
       case pair: return use(*static_cast<std::array<double, 2>*>(value));
-      case triple: return use(*static_cast<std::array<double, 3>*>(value));
+      case triple: return use(*static_cast<Triple*>(value));
       case scalar: return use(*static_cast<Scalar*>(value));
       case choice: return use(*static_cast<std::uint8_t*>(value));
       case flag: return use(*static_cast<bool*>(value));
       case optional_flag: return use(*static_cast<std::optional<bool>*>(value));
-      case adafactor_eps: return use(*static_cast<AdafactorEps*>(value));
-      case ns_coefficients: return use(*static_cast<NSCoefficients*>(value));
-      case row_split: return use(*static_cast<RowSplit*>(value));
+      case optional_pair:
+        return use(OptionalPair{*static_cast<std::optional<double>*>(value),
+                                *static_cast<double*>(second)});
+      case integer_or_list: return use(one_or_list<std::int64_t>(value, second));
+      case triple_or_list: return use(one_or_list<Triple>(value, second));
     }
   }
 
@@ -86,9 +108,7 @@ class Hyperparameters {
   void allow_negative_lr() { negative_lr_allowed_ = true; }
 
   void copy_field(const Field& field, const Hyperparameters& from) {
-    visit(field, [&](auto& value) {
-      std::memcpy(static_cast<void*>(&value), from.bytes_ + field.offset, sizeof value);
-    });
+    std::memcpy(bytes_ + field.offset, from.bytes_ + field.offset, field.size);
   }
 
   /// Refuses invalid values, and reads any that are in host memory, as kernels cannot. Messages
@@ -121,6 +141,11 @@ class Hyperparameters {
  private:
   /// Room for the largest options of any rule.
   static constexpr std::size_t kCapacity = 768;
+
+  template <class T>
+  static OneOrList<T> one_or_list(void* one, void* list) {
+    return {*static_cast<T*>(one), *static_cast<ShortList<T>*>(list)};
+  }
 
   const Schema* schema_;
   bool negative_lr_allowed_ = false;

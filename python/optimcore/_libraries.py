@@ -42,17 +42,18 @@ def _multiply_with_numpy(out: Array, left: Array, right: Array, alpha: float, be
         np.add(product, beta * out if beta else 0, out=out)
 
 
+def numpy_empty(dtype: np.dtype[Any], shape: Dims, strides: Dims) -> np.ndarray[Any, Any]:
+    if len(shape) <= 1 or 0 in shape:
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, strides=[s * dtype.itemsize for s in strides])
+
+
 class Numpy:
     name = "numpy"
     multiply = staticmethod(_multiply_with_numpy)
 
     def allocator(self, dtype: int, device: int) -> Allocator:
-        return functools.partial(self._empty, np.dtype(_DTYPES[dtype]))
-
-    def _empty(self, dtype: Any, shape: Dims, strides: Dims) -> Array:
-        if len(shape) <= 1:
-            return np.empty(shape, dtype)
-        return np.ndarray(shape, dtype, strides=[s * dtype.itemsize for s in strides])
+        return functools.partial(numpy_empty, np.dtype(_DTYPES[dtype]))
 
 
 class Torch:

@@ -26,4 +26,5 @@ def orthogonalize(
         >>> oc.orthogonalize(np.diag([1.0, 10.0])).diagonal().round(1)
         array([0.7, 0.7])
     """
-    return _core.orthogonalize(tree, ns_steps, ns_coefficients, eps, batch_axes)
+    given = dict(ns_steps=ns_steps, ns_coefficients=ns_coefficients, eps=eps, batch_axes=batch_axes)
+    return _core.orthogonalize(tree, given)

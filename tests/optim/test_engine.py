@@ -8,7 +8,6 @@ import optimcore as oc
 import optimcore.torch as ot
 from compressed_state import check_steps
 from libraries import BF16, F16, F32, TORCH_CUDA, assert_same_bits, needs_gpu, random_arrays
-from optimcore.torch.optim.groups import Item
 from optimcore.torch.optim.stepper import Call
 from reference import STATEFUL, config_id, with_average
 from torch_models import backward, network, same, train
@@ -107,7 +106,7 @@ def test_parameters_stepped_one_at_a_time_get_the_same_bits(device, rule, option
         backward(models[1], step), backward(models[2], step)
         for member in reversed(singly._stepper.members()):
             singly._stepper.run(
-                None, singly.param_groups, [Item(*member, member.param.grad)], Call()
+                None, singly.param_groups, [member._replace(grad=member.param.grad)], Call()
             )
         for param in models[2].parameters():
             plain.step([p.grad if p is param else None for p in models[2].parameters()])

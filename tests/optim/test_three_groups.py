@@ -163,7 +163,7 @@ def through_cpp(rule, groups, device):
 
     weights, *steps = weights_and_gradients()
     lines = [rule, listed([group["lr"] for group in groups])]
-    lines += [listed(oc._core.schemas[rule].pack(group)) for group in groups]
+    lines += [listed(oc._core.schemas[rule].pack(group)[0]) for group in groups]
     lines += [listed(MEMBERSHIP), *tensors(weights), listed([LIMIT] * STEPS)]
     lines += [line for grads in steps for line in tensors(grads)]
     command = [CPP_TESTS, device, "--no-skip", "--test-case=step from input"]

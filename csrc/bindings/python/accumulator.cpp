@@ -30,24 +30,18 @@ class Accumulator {
       sums_.push_back(sum.tensor);
     }
     total_ = call.empty(DType::float64, {2});
-    clear(call);
+    reset();
   }
 
   void add(const py::object& root, const py::object& weight) {
-    const Leaves leaves = tree_->match(root, std::string(kName) + ".add: grads");
-    std::vector<std::size_t> present;
-    Call call(
-        kName, [&](std::size_t index) { return tree_->path(present.at(index)); }, &workspace_);
-    std::vector<Tensor> grads;
-    std::vector<Tensor> sums;
-    grads.reserve(leaves.size());
-    sums.reserve(leaves.size());
+    const Tree::Present present = tree_->match(root, std::string(kName) + ".add: grads");
+    const auto path = [&](std::size_t i) { return tree_->path(present.at(i).first); };
+    Call call(kName, path, &workspace_);
+    std::vector<Tensor> grads(present.size()), sums(present.size());
     anchor(call);
-    for (std::size_t leaf = 0; leaf < leaves.size(); ++leaf) {
-      if (leaves[leaf].is_none()) continue;
-      present.push_back(leaf);
-      call.read(leaves[leaf], Use::read, {"grads", present.size() - 1}, grads.emplace_back());
-      sums.push_back(sums_[leaf]);
+    for (std::size_t i = 0; i < present.size(); ++i) {
+      call.read(present[i].second, Use::read, {"grads", i}, grads[i]);
+      sums[i] = sums_[present[i].first];
     }
     const double amount = read_number(call.check(), weight, {"weight"});
     call.run([&](const Context& context) {
@@ -64,10 +58,10 @@ class Accumulator {
       throw py::value_error("GradAccumulator.mean: nothing with any weight has been added");
     Call call(kName, paths_in(tree_.get()));
     anchor(call);
-    std::vector<Result> results;
-    std::vector<Tensor> out;
-    out.reserve(sums_.size());
-    for (const Tensor& sum : sums_) out.push_back(results.emplace_back(call.empty(sum)).tensor);
+    std::vector<Result> results(sums_.size());
+    std::vector<Tensor> out(sums_.size());
+    for (std::size_t i = 0; i < out.size(); ++i)
+      out[i] = (results[i] = call.empty(sums_[i])).tensor;
     const double* factor = as_mean ? &total()->reciprocal : nullptr;
     call.run([&](const Context& context) { detail::scale(sums_, out, 1, factor, context); });
     Leaves leaves;
@@ -78,7 +72,12 @@ class Accumulator {
   void reset() {
     Call call(kName, paths_in(tree_.get()));
     anchor(call);
-    clear(call);
+    has_weight_ = false;
+    call.run([&](const Context& context) {
+      const detail::Backend backend(call.device(), context);
+      for (const Tensor& sum : sums_) backend.fill_zero(sum.data, sum.size() * size_of(sum.dtype));
+      backend.fill_zero(total(), sizeof(detail::TotalWeight));
+    });
   }
 
  private:
@@ -87,15 +86,6 @@ class Accumulator {
 
   detail::TotalWeight* total() const {
     return static_cast<detail::TotalWeight*>(total_.tensor.data);
-  }
-
-  void clear(Call& call) {
-    has_weight_ = false;
-    call.run([&](const Context& context) {
-      const detail::Backend backend(call.device(), context);
-      for (const Tensor& sum : sums_) backend.fill_zero(sum.data, sum.size() * size_of(sum.dtype));
-      backend.fill_zero(total(), sizeof(detail::TotalWeight));
-    });
   }
 
   std::shared_ptr<Tree> tree_;

@@ -12,10 +12,8 @@ void bind_placement(pybind11::module_& module);
 void bind_schema(pybind11::module_& module);
 void bind_xla_handlers(pybind11::module_& module);
 void bind_group_norm(pybind11::module_& module);
-void bind_norms(pybind11::module_& module);
-void bind_clipping(pybind11::module_& module);
+void bind_grad(pybind11::module_& module);
 void bind_orthogonalize(pybind11::module_& module);
-void bind_batches(pybind11::module_& module);
 void bind_accumulator(pybind11::module_& module);
 
 }  // namespace optimcore::bindings

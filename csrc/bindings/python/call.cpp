@@ -205,4 +205,11 @@ py::object Call::deliver(const Result& result) const {
   return leader.first_class ? result.array : call_with(leader.library.attr("adopt"), result.array);
 }
 
+py::tuple Call::deliver_all(std::span<const Result> results) const {
+  py::tuple all(results.size());
+  for (std::size_t k = 0; k < results.size(); ++k)
+    all[k] = results[k].array ? deliver(results[k]) : py::none();
+  return all;
+}
+
 }  // namespace optimcore::bindings

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <span>
 #include <vector>
 
 #include "bindings/python/arrays.h"
@@ -82,6 +83,8 @@ class Call {
   void run(const std::function<void(const Context&)>& work);
   /// A result that `run` has filled, as its library's own kind of array.
   py::object deliver(const Result& result) const;
+  /// With None for each that was never made.
+  py::tuple deliver_all(std::span<const Result> results) const;
 
  private:
   const ArrayKind& resolve(py::handle& array, Use use, Name name);

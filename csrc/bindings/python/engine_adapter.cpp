@@ -35,33 +35,25 @@ Result EngineAdapter::skip_flag(Call& call, bool can_skip) {
   return flag;
 }
 
-py::tuple EngineAdapter::step(Call& call, StepOptions options, DType norm_dtype, Task task,
-                              std::int64_t tracked) {
-  if (tracked == 0) return run(call, std::move(options), norm_dtype, task);
-  const auto vector = [&] { return call.empty(norm_dtype, {tracked}); };
-  const Result grad = vector(), update = vector(), weight = vector();
-  const std::array norms = {grad.tensor, update.tensor, weight.tensor};
-  task.norms = &norms;
-  const py::tuple info = run(call, std::move(options), norm_dtype, task);
-  return py::make_tuple(info[0], info[1], call.deliver(grad), call.deliver(update),
-                        call.deliver(weight));
-}
-
-py::tuple EngineAdapter::run(Call& call, StepOptions options, DType norm_dtype, const Task& task) {
-  if (task.is_early) {
-    call.run([&](const Context& context) { engine.step(call.check(), options, context, task); });
-    return py::make_tuple(py::none(), py::none());
+py::tuple EngineAdapter::take_step(Call& call, StepOptions options, DType norm_dtype, Task task,
+                                   std::int64_t tracked) {
+  // The norm, the flag, and then the gradients', the updates' and the weights' norms.
+  std::vector<Result> results(tracked > 0 ? 5 : 2);
+  std::array<Tensor, 3> norms;
+  for (std::size_t k = 2; k < results.size(); ++k)
+    norms[k - 2] = (results[k] = call.empty(norm_dtype, {tracked})).tensor;
+  if (tracked > 0) task.norms = &norms;
+  if (!task.is_early) {
+    if (options.max_grad_norm || options.skip_nonfinite)
+      options.norm_out = (results[0] = call.empty(norm_dtype)).tensor;
+    results[1] = skip_flag(call, options.skip_nonfinite || options.skip_if);
+    options.skipped_out = static_cast<bool*>(results[1].tensor.data);
   }
-  std::optional<Result> norm;
-  if (options.max_grad_norm || options.skip_nonfinite)
-    options.norm_out = norm.emplace(call.empty(norm_dtype)).tensor;
-  const Result skipped = skip_flag(call, options.skip_nonfinite || options.skip_if);
-  options.skipped_out = static_cast<bool*>(skipped.tensor.data);
   call.run([&](const Context& context) {
     engine.step(call.check(), options, context, task);
-    if (engine.offloads()) finish_transfers(call.device(), context);
+    if (!task.is_early && engine.offloads()) finish_transfers(call.device(), context);
   });
-  return py::make_tuple(norm ? call.deliver(*norm) : py::none(), call.deliver(skipped));
+  return call.deliver_all(results);
 }
 
 py::dict EngineAdapter::statistics() const {

@@ -18,6 +18,10 @@ void finish_transfers(Device device, const Context& context);
 
 class EngineAdapter {
  public:
+  /// `StepStatistics`, by name.
+  py::dict statistics() const;
+
+ protected:
   /// Asks `array` where its memory is now, and binds that. `Use::read` is for gradients.
   [[gnu::always_inline]] void bind(Call& call, CachedTensor& cached, py::handle array, Use use,
                                    const Name& name) {
@@ -35,17 +39,13 @@ class EngineAdapter {
   /// and whether the step was skipped. `norm_dtype` is the widest that a weight is computed in.
   /// An early task answers with None for both, and does not wait for offloaded state. If that
   /// many parameters are `tracked`, their three vectors of norms follow.
-  py::tuple step(Call& call, StepOptions options, DType norm_dtype, Task task,
-                 std::int64_t tracked);
-
-  /// `StepStatistics`, by name.
-  py::dict statistics() const;
+  py::tuple take_step(Call& call, StepOptions options, DType norm_dtype, Task task,
+                      std::int64_t tracked);
 
   detail::Engine engine;
   Workspace workspace;
 
  private:
-  py::tuple run(Call& call, StepOptions options, DType norm_dtype, const Task& task);
   Result skip_flag(Call& call, bool can_skip);
 
   py::object never_skipped_;  ///< The answer of every step that cannot skip.

@@ -78,10 +78,7 @@ py::tuple backward(py::handle dy, py::handle x, py::handle num_groups, py::handl
   call.run([&](const Context& context) {
     group_norm_backward(upstream, call.x, statistics, out, call.options, context);
   });
-  const auto answer = [&](int k) {
-    return results[k].array ? call.deliver(results[k]) : py::none();
-  };
-  return py::make_tuple(answer(0), answer(1), answer(2));
+  return call.deliver_all(results);
 }
 
 }  // namespace

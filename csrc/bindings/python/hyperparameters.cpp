@@ -5,12 +5,29 @@
 namespace optimcore::bindings {
 namespace {
 
+/// Neither a string nor a 0-d array counts.
+bool has_entries(py::handle value) {
+  if (PyTuple_Check(value.ptr()) || PyList_Check(value.ptr())) return true;
+  return PySequence_Check(value.ptr()) != 0 && !PyUnicode_Check(value.ptr()) &&
+         !py::getattr(value, "ndim", py::int_(1)).equal(py::int_(0));
+}
+
 /// Reads one Python value into the field that it belongs to.
 struct FieldReader {
   Call& call;
   py::handle given;
   const detail::Field& field;
   Name name;
+
+  FieldReader of(py::handle entry) const { return {call, entry, field, name}; }
+  py::tuple entries(std::size_t least, std::size_t most, const char* wanted) const {
+    const auto must = [&] { return std::string("must ") + wanted + ", got "; };
+    if (!has_entries(given)) call.check().fail<TypeError>(name, must() + type_name(given));
+    py::tuple all(py::reinterpret_borrow<py::object>(given));
+    if (all.size() < least || all.size() > most)
+      call.check().fail(name, must() + std::to_string(all.size()));
+    return all;
+  }
 
   void operator()(double& value) const {
     const bool unlimited = field.range.optional && given.is_none();
@@ -24,11 +41,32 @@ struct FieldReader {
   }
   template <std::size_t kCount>
   void operator()(std::array<double, kCount>& value) const {
-    const char* wanted = kCount == 2 ? "a pair of numbers" : "three numbers";
-    read_numbers(call.check(), given, name, wanted, value);
+    const py::tuple all =
+        entries(kCount, kCount, kCount == 2 ? "be a pair of numbers" : "be three numbers");
+    for (std::size_t k = 0; k < kCount; ++k) of(all[k])(value[k]);
   }
-  void operator()(AdafactorEps& value) const {
-    value = read_adafactor_eps(call.check(), given, name);
+  void operator()(detail::OptionalPair pair) const {
+    const py::tuple both = entries(2, 2, "be a pair of numbers");
+    of(both[0])(pair.first);
+    of(both[1])(pair.second);
+  }
+  template <class T>
+  void operator()(detail::OneOrList<T> values) const {
+    values.list = {};
+    bool is_list = has_entries(given);
+    if constexpr (std::is_same_v<T, detail::Triple>) {
+      if (PyUnicode_Check(given.ptr())) {
+        values.list = field.presets[read_choice(call.check(), given, name, field.choices)];
+        return;
+      }
+      is_list = is_list && py::len(given) > 0 && has_entries(given[py::int_(0)]);
+    }
+    if (!is_list) return (*this)(values.one);
+    for (const py::handle entry : entries(1, values.list.kCapacity, "list 1 to 16 entries")) {
+      T value{};
+      of(entry)(value);
+      values.list.push_back(value);
+    }
   }
   void operator()(Scalar& value) const {
     const bool unset = field.range.optional && given.is_none();
@@ -39,16 +77,12 @@ struct FieldReader {
     value = usual ? 0 : read_choice(call.check(), given, name, field.choices);
   }
   void operator()(bool& value) const { value = read_flag(call.check(), given, name); }
-  void operator()(NSCoefficients& value) const {
-    value = read_ns_coefficients(call.check(), given, name);
-  }
-  void operator()(RowSplit& value) const { value = read_row_split(call.check(), given, name); }
 };
 
 }  // namespace
 
-void read_group(Call& call, Hyperparameters& group, py::handle values, std::size_t label,
-                OtherKeys others) {
+Hyperparameters read_group(Call& call, Hyperparameters group, py::handle values, std::size_t label,
+                           OtherKeys others) {
   for (const auto [key, value] : py::reinterpret_borrow<py::dict>(values)) {
     const auto name = PyUnicode_Check(key.ptr()) ? key.cast<std::string_view>() : "";
     if (const detail::Field* field = group.schema().field(name)) {
@@ -60,12 +94,12 @@ void read_group(Call& call, Hyperparameters& group, py::handle values, std::size
                                    "is not a hyperparameter that a group can set");
     }
   }
+  return group;
 }
 
 Hyperparameters checked_group(Call& call, const Schema& schema, py::handle values,
                               std::size_t label, OtherKeys others) {
-  Hyperparameters group = schema.defaults();
-  read_group(call, group, values, label, others);
+  Hyperparameters group = read_group(call, schema.defaults(), values, label, others);
   group.validate(call.check(), label);
   return group;
 }

@@ -12,13 +12,14 @@ using detail::Schema;
 /// What a dict may hold beside hyperparameters.
 enum class OtherKeys : std::uint8_t { refused, ignored };
 
-/// Overrides the values that the dict has. Messages name it by `label`, as in `option_name`.
-void read_group(Call& call, Hyperparameters& group, py::handle values, std::size_t label,
-                OtherKeys others);
+/// `group` with the values that the dict has. Messages name it by `label`, as in `option_name`.
+Hyperparameters read_group(Call& call, Hyperparameters group, py::handle values,
+                           std::size_t label = Name::kWhole, OtherKeys others = OtherKeys::refused);
 
 /// The rule's defaults with those values, validated.
 Hyperparameters checked_group(Call& call, const Schema& schema, py::handle values,
-                              std::size_t label, OtherKeys others);
+                              std::size_t label = Name::kWhole,
+                              OtherKeys others = OtherKeys::refused);
 
 /// Reads and checks the options that hold for all groups.
 StepOptions read_shared(const Checker& check, py::handle values);
@@ -27,7 +28,7 @@ StepOptions read_shared(const Checker& check, py::handle values);
 /// optimizers would take codes for values. It is interned, so a step finds it by its address.
 py::handle torch_key(const detail::StateSlot& slot);
 
-/// The fields of optimcore._slots.Slot, for each.
+/// The fields of optimcore.state.slots.Slot, for each.
 py::list describe(const detail::Slots& slots);
 
 }  // namespace optimcore::bindings

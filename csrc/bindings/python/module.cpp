@@ -40,10 +40,8 @@ PYBIND11_MODULE(_core, module) {
 #ifdef OPTIMCORE_WITH_XLA
   bindings::bind_xla_handlers(module);
 #endif
-  bindings::bind_norms(module);
+  bindings::bind_grad(module);
   bindings::bind_group_norm(module);
-  bindings::bind_clipping(module);
   bindings::bind_orthogonalize(module);
-  bindings::bind_batches(module);
   bindings::bind_accumulator(module);
 }

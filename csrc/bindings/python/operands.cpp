@@ -19,11 +19,13 @@ Operands::Operands(const char* operation, const char* argument, py::handle root,
 }
 
 std::vector<Tensor> Operands::read_beside(const char* argument, py::handle root, Use use) {
-  const Leaves leaves = tree_.match(root, std::string(call.check().operation()) + ": " + argument);
+  Leaves leaves(tree_.leaves().size(), py::none());
+  for (auto& [leaf, array] :
+       tree_.match(root, std::string(call.check().operation()) + ": " + argument))
+    leaves[leaf] = std::move(array);
   std::vector<Tensor> others(tensors.size());
-  for (std::size_t i = 0; i < others.size(); ++i) {
+  for (std::size_t i = 0; i < others.size(); ++i)
     call.read(call.hold(leaves[leaves_[i]]), use, {argument, i}, others[i]);
-  }
   return others;
 }
 
@@ -32,15 +34,14 @@ DType Operands::norm_dtype() const {
   return std::ranges::any_of(tensors, wide) ? DType::float64 : DType::float32;
 }
 
-std::vector<Tensor> Operands::make(std::vector<Result>& results,
-                                   const std::function<Tensor(const Tensor&)>& layout) {
+py::object Operands::fill(Tensor (*layout)(const Tensor&), const Work& work) {
   call.require_whole("pass its local tensor");
-  std::vector<Tensor> views;
-  views.reserve(tensors.size());
-  results.reserve(tensors.size());
-  for (const Tensor& tensor : tensors)
-    views.push_back(results.emplace_back(call.empty(layout(tensor))).tensor);
-  return views;
+  std::vector<Result> results(tensors.size());
+  std::vector<Tensor> out(tensors.size());
+  for (std::size_t i = 0; i < out.size(); ++i)
+    out[i] = (results[i] = call.empty(layout(tensors[i]))).tensor;
+  call.run([&](const Context& context) { work(out, context); });
+  return deliver(results);
 }
 
 py::object Operands::deliver(std::span<const Result> results) const {

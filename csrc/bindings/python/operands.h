@@ -4,8 +4,14 @@
 #include <span>
 
 #include "bindings/python/call.h"
+#include "core/layout.h"
 
 namespace optimcore::bindings {
+
+/// A call of the core, which is given the tensors to write.
+using Work = std::function<void(std::span<const Tensor> out, const Context&)>;
+
+inline Tensor same_layout(const Tensor& tensor) { return detail::dense_like(tensor, tensor.dtype); }
 
 /// Leaves that are None are left out, and are None in results.
 class Operands {
@@ -18,9 +24,8 @@ class Operands {
   /// What norms of these tensors are returned as.
   DType norm_dtype() const;
 
-  /// Makes a new array for each tensor, laid out as `layout(tensor)` says.
-  std::vector<Tensor> make(std::vector<Result>& results,
-                           const std::function<Tensor(const Tensor&)>& layout);
+  /// Has `work` fill a new array for each tensor, laid out as `layout(tensor)` says.
+  py::object fill(Tensor (*layout)(const Tensor&), const Work& work);
   py::object deliver(std::span<const Result> results) const;
 
   Call call;

@@ -14,7 +14,7 @@ namespace {
 
 using detail::Role;
 
-class PlainOptimizer {
+class PlainOptimizer : public EngineAdapter {
  public:
   explicit PlainOptimizer(const std::string& rule)
       : schema_(detail::schema_named(rule)), grads_label_(rule + ": grads") {}
@@ -33,7 +33,7 @@ class PlainOptimizer {
     for (const py::handle values : groups) {
       const std::size_t g = state_.group_count() + read.size();
       const std::size_t label = detail::group_label(g, state_.group_count() + groups.size());
-      read.push_back(checked_group(call, schema_, values, label, OtherKeys::refused));
+      read.push_back(checked_group(call, schema_, values, label));
     }
     const auto added = state_.prepare(call.check(), weights, std::move(read), membership);
     std::vector<py::object> owners(weights.size());
@@ -61,8 +61,7 @@ class PlainOptimizer {
     Call call(schema_.name, paths_in(tree_.get()));
     anchor(call);
     const std::size_t label = detail::group_label(g, state_.group_count());
-    state_.check_suffices(call.check(), g,
-                          checked_group(call, schema_, values, label, OtherKeys::refused));
+    state_.check_suffices(call.check(), g, checked_group(call, schema_, values, label));
   }
 
   void check_shared(const py::dict& values) const {
@@ -75,22 +74,20 @@ class PlainOptimizer {
   py::tuple step(const py::object& grads, const py::dict& defaults, const py::list& groups,
                  const py::dict& shared, const py::object& grad_scale, const py::object& grad_norm,
                  std::optional<int> mode, bool tracks_norms) {
-    Call call(schema_.name, paths_in(tree_.get()), &adapter_.workspace);
-    const Tree::Present present = tree_->match_present(grads, grads_label_);
+    Call call(schema_.name, paths_in(tree_.get()), &workspace);
+    const Tree::Present present = tree_->match(grads, grads_label_);
     call.expect(present.size());
     StepOptions options = mode ? StepOptions{} : read_shared(call.check(), shared);
     const bool measures = (options.max_grad_norm || options.skip_nonfinite) && grad_norm.is_none();
     present.empty() ? anchor(call) : call.adopt(tree_->leaves()[0], state_.device());
 
-    detail::Engine& engine = adapter_.engine;
     engine.begin();
-    Hyperparameters common = schema_.defaults();
-    read_group(call, common, defaults, Name::kWhole, OtherKeys::refused);
+    const Hyperparameters common = read_group(call, schema_.defaults(), defaults);
     std::unordered_map<std::size_t, detail::GroupHandle> handles;
     const auto add_group = [&](std::size_t g) {
       Hyperparameters group = common;
       for (const py::handle values : py::list(groups[g]))
-        read_group(call, group, values, g, OtherKeys::refused);
+        group = read_group(call, group, values, g);
       const std::size_t label = detail::group_label(g, groups.size());
       return handles.emplace(g, engine.add_group(group, label)).first;
     };
@@ -118,8 +115,8 @@ class PlainOptimizer {
     if (measures) call.require_whole("pass the whole norm as grad_norm");
     if (tracks_norms) call.require_whole("track its norms with optimcore.torch");
     if (!mode) options.step_count = static_cast<std::int64_t*>(state_.step_count().data);
-    return adapter_.step(call, options, norm_dtype, {.mode = mode},
-                         tracks_norms ? std::ssize(averages_) : 0);
+    return take_step(call, options, norm_dtype, {.mode = mode},
+                     tracks_norms ? std::ssize(averages_) : 0);
   }
 
   py::object averages() const {
@@ -191,8 +188,6 @@ class PlainOptimizer {
     });
   }
 
-  py::dict statistics() const { return adapter_.statistics(); }
-
  private:
   static void start(std::span<const Tensor> blocks, std::span<const Tensor> weights,
                     std::span<const Tensor> averages, const Context& context) {
@@ -226,18 +221,18 @@ class PlainOptimizer {
 
   void select(Call& call, std::size_t i, py::handle grad, detail::GroupHandle group) {
     const py::handle leaf = tree_->leaves()[i];
-    ParameterRecord& record = adapter_.engine.record(i);
-    adapter_.bind(call, record.weight, leaf, Use::write, {"params", i});
+    ParameterRecord& record = engine.record(i);
+    bind(call, record.weight, leaf, Use::write, {"params", i});
     state_.check_weight(call.check(), i, *record.weight.layout);
-    adapter_.bind(call, record.grad, grad, Use::read, {"grads", i});
-    if (adapter_.engine.select(call.check(), i, group)) {
-      state_.bind(adapter_.engine, i);
-      adapter_.set_placement(record, kind_of(leaf).is_dtensor()
-                                         ? call_with(kind_of(leaf).library.attr("placement"), leaf)
-                                         : py::none());
+    bind(call, record.grad, grad, Use::read, {"grads", i});
+    if (engine.select(call.check(), i, group)) {
+      state_.bind(engine, i);
+      set_placement(record, kind_of(leaf).is_dtensor()
+                                ? call_with(kind_of(leaf).library.attr("placement"), leaf)
+                                : py::none());
     }
     if (averages_[i] && record.slots->back().role == Role::average)
-      adapter_.engine.bind(record.state.back(), state_tensor(call, i, state_.slots(i).size() - 1));
+      engine.bind(record.state.back(), state_tensor(call, i, state_.slots(i).size() - 1));
   }
 
   /// Users can move an average's memory, so that is read afresh. They cannot reach the rest.
@@ -271,7 +266,6 @@ class PlainOptimizer {
   detail::OwnedState state_{detail::OwnedState::Averages::apart};
   std::vector<py::object> blocks_;
   std::vector<py::object> averages_;  ///< For each parameter: null, or an array as users see it.
-  EngineAdapter adapter_;
 };
 
 }  // namespace
@@ -281,15 +275,10 @@ void bind_optimizer(py::module_& module) {
       .def(py::init<py::handle, std::string, py::handle>())
       .def("leaves", &Tree::leaves)
       .def("unwrapped", [](const Tree& tree) { return tree.rebuild(tree.leaves()); })
-      .def("wrapped", [](const Tree& tree) {
-        py::list found;
-        for (const auto& [wrapper, begin, end] : tree.wrapped()) {
-          found.append(py::make_tuple(wrapper, begin, end));
-        }
-        return found;
-      });
-
-  py::class_<PlainOptimizer>(module, "PlainOptimizer")
+      .def_readonly("wrappers", &Tree::wrappers)
+      .def_readonly("membership", &Tree::membership);
+  py::class_<EngineAdapter>(module, "EngineAdapter").def("statistics", &EngineAdapter::statistics);
+  py::class_<PlainOptimizer, EngineAdapter>(module, "PlainOptimizer")
       .def(py::init<const std::string&>())
       .def("extend", &PlainOptimizer::extend)
       .def("check_group", &PlainOptimizer::check_group)
@@ -299,8 +288,7 @@ void bind_optimizer(py::module_& module) {
       .def("step_count", &PlainOptimizer::step_count)
       .def("reset", &PlainOptimizer::reset)
       .def("slots", &PlainOptimizer::slots)
-      .def("transfer", &PlainOptimizer::transfer)
-      .def("statistics", &PlainOptimizer::statistics);
+      .def("transfer", &PlainOptimizer::transfer);
 }
 
 }  // namespace optimcore::bindings

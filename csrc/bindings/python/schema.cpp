@@ -15,18 +15,16 @@ py::dict defaults_of(const Schema& schema) {
   Hyperparameters group = schema.defaults();
   for (const detail::Field& field : schema.fields) {
     if (std::string_view(field.name).starts_with("optax.")) continue;
-    group.visit(field, [&]<class T>(T& value) {
+    group.visit(field, [&]<class T>(const T& value) {
       if constexpr (std::is_same_v<T, Scalar>) {
         values[field.name] = value.value;
       } else if constexpr (std::is_same_v<T, std::uint8_t>) {
         const bool is_none = field.range.optional && value == 0;
         values[field.name] = is_none ? nullptr : field.choices[value];
-      } else if constexpr (std::is_same_v<T, NSCoefficients>) {
-        values[field.name] = value.every_step;
-      } else if constexpr (std::is_same_v<T, AdafactorEps>) {
-        values[field.name] = std::pair(value.gradient, value.weight);
-      } else if constexpr (std::is_same_v<T, RowSplit>) {
-        values[field.name] = value.equal_parts;
+      } else if constexpr (std::is_same_v<T, detail::OptionalPair>) {
+        values[field.name] = std::pair(value.first, value.second);
+      } else if constexpr (requires { value.one; }) {
+        values[field.name] = value.one;
       } else {
         values[field.name] = value;
       }
@@ -35,25 +33,17 @@ py::dict defaults_of(const Schema& schema) {
   return values;
 }
 
-/// Returns the group as numbers for XLA's handler.
-std::vector<double> pack(const Schema& schema, const py::dict& values) {
+/// The group as numbers for XLA's handler, and where each field that can be traced starts in them.
+std::pair<std::vector<double>, py::dict> pack(const Schema& schema, const py::dict& values) {
   Call call(schema.name);
-  std::vector<double> numbers;
-  checked_group(call, schema, values, Name::kWhole, OtherKeys::refused).pack(numbers);
-  return numbers;
-}
-
-/// Where each field's numbers start among those that `pack` gives, if they can be traced.
-py::dict packed_places(const Schema& schema, const py::dict& values) {
-  Call call(schema.name);
-  Hyperparameters group = checked_group(call, schema, values, Name::kWhole, OtherKeys::refused);
+  Hyperparameters group = checked_group(call, schema, values);
   std::vector<double> numbers;
   group.pack(numbers);
   py::dict places;
   for (std::size_t k = numbers.size(); k-- > 0;) {
     if (const detail::Field* field = group.packed_number(k).first) places[field->name] = k;
   }
-  return places;
+  return {numbers, places};
 }
 
 /// Of a row-major weight.
@@ -68,9 +58,7 @@ py::list slots(const Schema& schema, const py::dict& values, const std::vector<s
 
 Hyperparameters unchecked_group(const Schema& schema, const py::dict& values) {
   Call call(schema.name);
-  Hyperparameters group = schema.defaults();
-  read_group(call, group, values, Name::kWhole, OtherKeys::ignored);
-  return group;
+  return read_group(call, schema.defaults(), values, Name::kWhole, OtherKeys::ignored);
 }
 
 py::list group_slots(const Schema& schema, const py::dict& values) {
@@ -124,7 +112,6 @@ void bind_schema(py::module_& module) {
       .def("group_slots", &group_slots)
       .def("defaults", &defaults_of)
       .def("pack", &pack)
-      .def("packed_places", &packed_places)
       .def("slots", &slots)
       .def("declared_slots", &declared_slots);
   py::dict schemas;

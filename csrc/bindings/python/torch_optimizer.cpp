@@ -3,7 +3,6 @@
 #include "bindings/python/bind.h"
 #include "bindings/python/communicator.h"
 #include "bindings/python/engine_adapter.h"
-#include "bindings/python/state_finder.h"
 #include "bindings/python/values.h"
 #include "core/pinned.h"
 
@@ -27,7 +26,7 @@ bool is_in_reach(const Call& call, const std::optional<Scalar>& number) {
   return !number || !number->device.is_cuda() || number->device == call.device();
 }
 
-class TorchOptimizer {
+class TorchOptimizer : public EngineAdapter {
  public:
   /// `rule_of(group)` names each group's rule; if it is None, all follow `rule`. Messages name a
   /// parameter by `path_of(groups, position)`. `as_real` views a complex tensor as pairs of reals,
@@ -78,8 +77,7 @@ class TorchOptimizer {
     Tensor weight;
     call.read(param, Use::measure, {"params", position}, weight);
     call.check().floating({"params", position}, weight);
-    Hyperparameters group = schema_for(values).defaults();
-    read_group(call, group, values, Name::kWhole, OtherKeys::ignored);
+    Hyperparameters group = options_in(call, values, Name::kWhole);
     if (whole_size < least_compressed(call.check(), values)) group = uncompressed(group);
     return describe(detail::slots_for(group.for_shape(weight.shape).declaration(), weight));
   }
@@ -96,10 +94,10 @@ class TorchOptimizer {
                   const py::object& grad_scale, const py::object& grad_norm,
                   const py::object& skip_if, const py::object& squares, bool is_early,
                   std::optional<int> mode, std::int64_t tracked) {
-    Call call(schema_.name, paths_in(groups), &adapter_.workspace);
-    Step step{call, groups, StateFinder(state), !prepared.is_none()};
+    Call call(schema_.name, paths_in(groups), &workspace);
+    Step step{call, groups, state, !prepared.is_none()};
     call.expect(items.is_none() ? known_.size() : py::len(items));
-    adapter_.engine.begin();
+    engine.begin();
     for (std::size_t g = 0; schema_.has_group_state && g < groups.size(); ++g) {
       if (!open_with_state(step, g)) return py::none();
     }
@@ -120,20 +118,18 @@ class TorchOptimizer {
     if (!squares.is_none()) {
       Tensor given;
       call.read(squares, Use::measure, {"squares"}, given);
-      adapter_.engine.set_squares(given);
+      engine.set_squares(given);
     }
     std::optional<PythonCommunicator> ranks;
     if (!communicator.is_none()) ranks.emplace(call, communicator, step.has_gradient);
-    return adapter_.step(call, options, step.norm_dtype,
-                         {is_early, mode, ranks ? &*ranks : nullptr}, tracked);
+    return take_step(call, options, step.norm_dtype, {is_early, mode, ranks ? &*ranks : nullptr},
+                     tracked);
   }
 
   /// Has the next step ask for the state to be fitted.
   void mark_unfitted() {
     for (Known& known : known_) known.fitted = false;
   }
-
-  py::dict statistics() const { return adapter_.statistics(); }
 
  private:
   /// What is kept about each position beside the engine's record.
@@ -159,12 +155,13 @@ class TorchOptimizer {
   struct Step {
     Call& call;
     const py::list& groups;
-    StateFinder state;
+    const py::dict& state;
     bool is_prepared;
     std::optional<StepOptions> shared = {};
     OpenGroup group = {};
     DType norm_dtype = DType::float32;
     std::string has_gradient = {};  ///< A byte for each parameter so far.
+    Py_ssize_t place_in_state = 0;
   };
 
   Call::Paths paths_in(const py::list& groups) const {
@@ -173,17 +170,19 @@ class TorchOptimizer {
     };
   }
 
-  const Schema& schema_for(py::handle values) const {
-    if (rule_of_.is_none()) return schema_;
-    return detail::schema_named(call_with(rule_of_, values).cast<std::string_view>());
+  Hyperparameters options_in(Call& call, py::handle values, std::size_t label) const {
+    const Schema& schema =
+        rule_of_.is_none()
+            ? schema_
+            : detail::schema_named(call_with(rule_of_, values).cast<std::string_view>());
+    return read_group(call, schema.defaults(), values, label, OtherKeys::ignored);
   }
 
   /// Reads group `g`. Its shared options must be those of any group that was read before.
   Hyperparameters read(Call& call, const py::list& groups, std::size_t g,
                        std::optional<StepOptions>& shared) const {
     const py::dict values = groups[g];
-    Hyperparameters group = schema_for(values).defaults();
-    read_group(call, group, values, detail::group_label(g, groups.size()), OtherKeys::ignored);
+    Hyperparameters group = options_in(call, values, detail::group_label(g, groups.size()));
     // A linear OneCycleLR is below zero one step past its end, which torch's optimizers accept.
     if (values.contains(initial_lr_key_)) group.allow_negative_lr();
     if (!shared) shared = read_shared(call.check(), py::dict(groups[0]));
@@ -212,7 +211,7 @@ class TorchOptimizer {
     Tensor on_device;
     step.call.read(anchor, Use::measure, {"params"}, on_device);
     step.call.check().valid({"params"}, on_device);
-    if (step.has_gradient.empty()) adapter_.engine.select_idle(0);
+    if (step.has_gradient.empty()) engine.select_idle(0);
     open_group(step, 0);
   }
 
@@ -226,9 +225,9 @@ class TorchOptimizer {
     if (!is_in_reach(step.call, values.lr())) return false;
     const std::size_t label = detail::group_label(g, step.groups.size());
     step.group = {g, least_compressed(step.call.check(), step.groups[g]),
-                  adapter_.engine.add_group(values, label)};
+                  engine.add_group(values, label)};
     if (step.group.least_compressed > 0)
-      step.group.small = adapter_.engine.add_group(uncompressed(values), label);
+      step.group.small = engine.add_group(uncompressed(values), label);
     return true;
   }
 
@@ -244,9 +243,8 @@ class TorchOptimizer {
     }
     Hyperparameters group = read(step.call, step.groups, g, step.shared);
     if (!is_in_reach(step.call, group.lr())) return false;
-    adapter_.engine.add_group(group, detail::group_label(g, step.groups.size()));
-    for (std::size_t k = 0; k < found.size(); ++k)
-      adapter_.engine.bind(adapter_.engine.group_state(g)[k], found[k]);
+    engine.add_group(group, detail::group_label(g, step.groups.size()));
+    for (std::size_t k = 0; k < found.size(); ++k) engine.bind(engine.group_state(g)[k], found[k]);
     return true;
   }
 
@@ -296,7 +294,7 @@ class TorchOptimizer {
     }
     step.has_gradient += grad.is_none() ? '\0' : '\1';
     if (grad.is_none()) {
-      adapter_.engine.select_idle(position);
+      engine.select_idle(position);
       return true;
     }
     if (spec && !is_aligned(known, spec, grad)) return false;
@@ -309,13 +307,13 @@ class TorchOptimizer {
       weight = as_real(call, weight);
       grad = as_real(call, grad, true);
     }
-    ParameterRecord& record = adapter_.engine.record(position);
-    adapter_.bind(call, record.weight, weight, Use::write, {"params", position});
+    ParameterRecord& record = engine.record(position);
+    bind(call, record.weight, weight, Use::write, {"params", position});
     if (record.weight.layout->device != call.device()) return false;
     if (record.weight.layout->dtype == DType::float64) step.norm_dtype = DType::float64;
-    if (!adapter_.rebind_torch(call, record.grad, grad, Use::read)) {
+    if (!rebind_torch(call, record.grad, grad, Use::read)) {
       if (!step.is_prepared && !grad.attr("layout").is(weight.attr("layout"))) return false;
-      adapter_.read_and_bind(call, record.grad, grad, Use::read, {"grads", position});
+      read_and_bind(call, record.grad, grad, Use::read, {"grads", position});
     }
     if (step.group.position != group && !open_group(step, group)) return false;
 
@@ -325,20 +323,30 @@ class TorchOptimizer {
     const bool small =
         step.group.least_compressed > 0 && whole_size() < step.group.least_compressed;
     const bool new_slots =
-        adapter_.engine.select(call.check(), position, small ? step.group.small : step.group.usual);
+        engine.select(call.check(), position, small ? step.group.small : step.group.usual);
     if (new_slots) {
       known.fitted = false;
       known.keys.clear();
       for (const detail::StateSlot& slot : *record.slots) known.keys.push_back(torch_key(slot));
     }
     if (!known.fitted && !step.is_prepared) return false;
-    if (!known.fitted) adapter_.set_placement(record, call_with(placement_of_, param));
+    if (!known.fitted) set_placement(record, call_with(placement_of_, param));
     known.fitted = true;
     return bind_state(step, position, param, record);
   }
 
+  /// Hashing a tensor runs Python code, so the dict is walked for as long as it is in our order.
+  static py::handle state_of(Step& step, py::handle param) {
+    PyObject *key = nullptr, *value = nullptr;
+    Py_ssize_t next = step.place_in_state;
+    if (PyDict_Next(step.state.ptr(), &next, &key, &value) == 0 || key != param.ptr())
+      return PyDict_GetItem(step.state.ptr(), param.ptr());
+    step.place_in_state = next;
+    return value;
+  }
+
   bool bind_state(Step& step, std::size_t position, py::handle param, ParameterRecord& record) {
-    const py::handle own = step.state.find(param);
+    const py::handle own = state_of(step, param);
     if (!own || !PyDict_Check(own.ptr())) return false;
     Known& known = known_[position];
     const void* count_before = record.state[0].data;
@@ -349,7 +357,7 @@ class TorchOptimizer {
       const py::handle tensor =
           known.is_complex ? as_real(step.call, found) : local(step.call, found);
       CachedTensor& cached = record.state[k];
-      adapter_.bind(step.call, cached, tensor, Use::measure, {"params", position, slot.spec.name});
+      bind(step.call, cached, tensor, Use::measure, {"params", position, slot.spec.name});
       if (cached.layout->dtype != slot.layout.dtype ||
           cached.layout->device != slot.layout.device ||
           (slot.is_offloaded && !detail::is_pinned(cached.view())))
@@ -365,21 +373,19 @@ class TorchOptimizer {
   py::handle params_key_ = interned("params"), grad_key_ = interned("grad"),
              initial_lr_key_ = interned("initial_lr");
   std::vector<py::handle> group_keys_;  ///< Of a group's statistics.
-  EngineAdapter adapter_;
   std::vector<Known> known_;
 };
 
 }  // namespace
 
 void bind_torch_optimizer(py::module_& module) {
-  py::class_<TorchOptimizer>(module, "TorchOptimizer")
+  py::class_<TorchOptimizer, EngineAdapter>(module, "TorchOptimizer")
       .def(py::init<const std::string&, py::object, py::object, py::object, py::object>())
       .def("check", &TorchOptimizer::check)
       .def("check_weights", &TorchOptimizer::check_weights)
       .def("slots", &TorchOptimizer::slots)
       .def("step", &TorchOptimizer::step)
-      .def("mark_unfitted", &TorchOptimizer::mark_unfitted)
-      .def("statistics", &TorchOptimizer::statistics);
+      .def("mark_unfitted", &TorchOptimizer::mark_unfitted);
 }
 
 }  // namespace optimcore::bindings

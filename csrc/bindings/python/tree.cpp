@@ -40,20 +40,19 @@ Tree::Tree(py::handle root, std::string label, py::handle wrapper)
   nodes_.reserve(expected + 1);
   leaf_nodes_.reserve(expected);
   leaves_.reserve(expected);
-  flatten(root, kNoParent, 0, 0);
+  flatten(root, kNoParent, 0, 0, -1);
 }
 
-void Tree::flatten(py::handle object, std::size_t parent, std::size_t position, int depth) {
+void Tree::flatten(py::handle object, std::size_t parent, std::size_t position, int depth,
+                   int around) {
   if (depth > kMaxDepth) {
     throw py::value_error(label_ + " contains itself, or nests more than " +
                           std::to_string(kMaxDepth) + " deep");
   }
   if (wrapper_ && py::isinstance(object, wrapper_)) {
-    const std::size_t index = wrapped_.size();
-    wrapped_.push_back({py::reinterpret_borrow<py::object>(object), leaves_.size(), 0});
-    flatten(py::getattr(object, "params"), parent, position, depth + 1);
-    wrapped_[index].end = leaves_.size();
-    return;
+    const auto index = static_cast<int>(wrappers.size());
+    wrappers.emplace_back(py::reinterpret_borrow<py::object>(object), around);
+    return flatten(py::getattr(object, "params"), parent, position, depth + 1, index);
   }
   const std::size_t node = nodes_.size();
   nodes_.emplace_back().parent = parent;
@@ -65,10 +64,12 @@ void Tree::flatten(py::handle object, std::size_t parent, std::size_t position, 
     nodes_[node].keys = keys;
     nodes_[node].children = children;
     for (std::size_t i = 0; i < children; ++i) {
-      flatten(keys ? py::object(object[entry(keys, i)]) : entry(object, i), node, i, depth + 1);
+      flatten(keys ? py::object(object[entry(keys, i)]) : entry(object, i), node, i, depth + 1,
+              around);
     }
   } else {
     leaf_nodes_.push_back(node);
+    if (wrapper_) membership.push_back(around);
     leaves_.push_back(py::reinterpret_borrow<py::object>(object));
   }
   nodes_[node].end = nodes_.size();
@@ -91,13 +92,7 @@ void Tree::append(const Tree& list) {
   nodes_[0].leaf_end = leaves_.size();
 }
 
-Leaves Tree::match(py::handle other, const std::string& label) const {
-  Leaves leaves(leaves_.size(), py::none());
-  for (auto& [leaf, object] : match_present(other, label)) leaves[leaf] = std::move(object);
-  return leaves;
-}
-
-Tree::Present Tree::match_present(py::handle other, const std::string& label) const {
+Tree::Present Tree::match(py::handle other, const std::string& label) const {
   Present present;
   if (nodes_[0].type || !other.is_none())
     match(0, py::reinterpret_borrow<py::object>(other), label, present);
@@ -140,14 +135,12 @@ void Tree::match(std::size_t node, py::object other, const std::string& label, P
   }
 }
 
-py::object Tree::rebuild(const Leaves& leaves) const { return rebuild(0, leaves); }
-
-py::object Tree::rebuild(std::size_t node, const Leaves& leaves) const {
+py::object Tree::rebuild(const Leaves& leaves, std::size_t node) const {
   const Node& own = nodes_[node];
   if (!own.type) return leaves.at(own.leaf_end - 1);
   py::list children;
   for (std::size_t child = node + 1; child < own.end; child = nodes_[child].end) {
-    children.append(rebuild(child, leaves));
+    children.append(rebuild(leaves, child));
   }
   const auto* type = reinterpret_cast<PyTypeObject*>(own.type.ptr());
   if (own.keys) {
@@ -159,8 +152,6 @@ py::object Tree::rebuild(std::size_t node, const Leaves& leaves) const {
   if ((type->tp_flags & Py_TPFLAGS_LIST_SUBCLASS) != 0) return children;
   return py::hasattr(own.type, "_make") ? own.type.attr("_make")(children) : py::tuple(children);
 }
-
-std::string Tree::path(std::size_t leaf) const { return node_path(leaf_nodes_.at(leaf)); }
 
 std::string Tree::node_path(std::size_t node) const {
   const Node& own = nodes_[node];

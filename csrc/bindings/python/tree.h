@@ -17,35 +17,29 @@ std::string type_name(py::handle object);
 /// The structure of a tree, and its leaves in order. Anything but a container is a leaf.
 class Tree {
  public:
-  /// A wrapper that was found in the tree, and the leaves under it.
-  struct Wrapped {
-    py::object wrapper;
-    std::size_t begin, end;
-  };
-
   /// `label` starts error messages. An instance of `wrapper` stands for its `params`.
   Tree(py::handle root, std::string label, py::handle wrapper = {});
 
   const Leaves& leaves() const { return leaves_; }
-  /// Outer wrappers come before the ones that they hold.
-  const std::vector<Wrapped>& wrapped() const { return wrapped_; }
 
-  /// The leaves of a tree of the same structure, in this one's order. Dicts pair by key, lists
-  /// with tuples, and a None stands for all the leaves under it.
-  Leaves match(py::handle other, const std::string& label) const;
-
-  /// The same without the Nones, which cost next to nothing: each leaf's position, and the leaf.
+  /// The leaves that are not None in a tree of the same structure, each after its position in this
+  /// one. Dicts pair by key, lists with tuples, and a None stands for all the leaves under it.
   using Present = std::vector<std::pair<std::size_t, py::object>>;
-  Present match_present(py::handle other, const std::string& label) const;
+  Present match(py::handle other, const std::string& label) const;
 
   /// Adds the entries of another list to the end of this one.
   void append(const Tree& list);
 
-  /// A tree of this structure with other leaves.
-  py::object rebuild(const Leaves& leaves) const;
+  /// A tree of this structure with other leaves, or the part of it under a node.
+  py::object rebuild(const Leaves& leaves, std::size_t node = 0) const;
 
   /// The way to a leaf, such as `['encoder'][0]`.
-  std::string path(std::size_t leaf) const;
+  std::string path(std::size_t leaf) const { return node_path(leaf_nodes_.at(leaf)); }
+
+  /// Each wrapper that was found, outer ones first, with the position of the one around it or -1.
+  std::vector<std::pair<py::object, int>> wrappers;
+  /// For each leaf, the position of the innermost wrapper around it, or -1.
+  std::vector<int> membership;
 
  private:
   static constexpr std::size_t kNoParent = ~std::size_t{0};
@@ -60,9 +54,8 @@ class Tree {
     py::object keys;           ///< A list, for a dict.
   };
 
-  void flatten(py::handle object, std::size_t parent, std::size_t position, int depth);
+  void flatten(py::handle object, std::size_t parent, std::size_t position, int depth, int around);
   void match(std::size_t node, py::object other, const std::string& label, Present& out) const;
-  py::object rebuild(std::size_t node, const Leaves& leaves) const;
   std::string node_path(std::size_t node) const;
 
   std::string label_;
@@ -70,7 +63,6 @@ class Tree {
   std::vector<Node> nodes_;
   std::vector<std::size_t> leaf_nodes_;
   Leaves leaves_;
-  std::vector<Wrapped> wrapped_;
 };
 
 }  // namespace optimcore::bindings

@@ -34,34 +34,6 @@ std::optional<Scalar> locate(Call& call, py::handle value, Name name) {
   return Scalar(tensor.data, tensor.dtype, tensor.device);
 }
 
-/// Neither a string nor a 0-d array counts.
-bool has_entries(py::handle value) {
-  if (PyTuple_Check(value.ptr()) || PyList_Check(value.ptr())) return true;
-  return PySequence_Check(value.ptr()) != 0 && !PyUnicode_Check(value.ptr()) &&
-         !py::getattr(value, "ndim", py::int_(1)).equal(py::int_(0));
-}
-
-py::tuple read_entries(const Checker& check, py::handle value, Name name, std::size_t count,
-                       const char* wanted) {
-  const auto must_be = [&] { return std::string("must be ") + wanted + ", got "; };
-  if (!has_entries(value)) check.fail<TypeError>(name, must_be() + type_name(value));
-  py::tuple given(py::reinterpret_borrow<py::object>(value));
-  if (given.size() != count) check.fail(name, must_be() + std::to_string(given.size()));
-  return given;
-}
-
-template <class T, class Read>
-ShortList<T> read_list(const Checker& check, py::handle value, Name name, Read read) {
-  const py::tuple given(py::reinterpret_borrow<py::object>(value));
-  if (given.empty() || given.size() > ShortList<T>::kCapacity) {
-    check.fail(name, "must list 1 to " + std::to_string(ShortList<T>::kCapacity) +
-                         " entries, got " + std::to_string(given.size()));
-  }
-  ShortList<T> list;
-  for (const py::handle entry : given) list.push_back(read(entry));
-  return list;
-}
-
 }  // namespace
 
 double read_number(const Checker& check, py::handle value, Name name) {
@@ -85,40 +57,6 @@ Scalar read_scalar(Call& call, py::handle value, Name name) {
     if (const std::optional<Scalar> found = locate(call, value, name)) return *found;
   }
   return read_number(call.check(), value, name);
-}
-
-void read_numbers(const Checker& check, py::handle value, Name name, const char* wanted,
-                  std::span<double> numbers) {
-  const py::tuple given = read_entries(check, value, name, numbers.size(), wanted);
-  for (std::size_t k = 0; k < numbers.size(); ++k) numbers[k] = read_number(check, given[k], name);
-}
-
-AdafactorEps read_adafactor_eps(const Checker& check, py::handle value, Name name) {
-  const py::tuple given = read_entries(check, value, name, 2, "a pair of numbers");
-  AdafactorEps eps{.weight = read_number(check, given[1], name)};
-  if (!given[0].is_none()) eps.gradient = read_number(check, given[0], name);
-  return eps;
-}
-
-NSCoefficients read_ns_coefficients(const Checker& check, py::handle value, Name name) {
-  if (PyUnicode_Check(value.ptr())) {
-    read_choice(check, value, name, std::array{"polar_express"});
-    return NSCoefficients::polar_express();
-  }
-  const auto read_triple = [&](py::handle triple) {
-    NSCoefficients::Triple numbers{};
-    read_numbers(check, triple, name, "three numbers, or three for each step", numbers);
-    return numbers;
-  };
-  if (!has_entries(value) || py::len(value) == 0 || !has_entries(value[py::int_(0)]))
-    return {read_triple(value)};
-  return {.each_step = read_list<NSCoefficients::Triple>(check, value, name, read_triple)};
-}
-
-RowSplit read_row_split(const Checker& check, py::handle value, Name name) {
-  const auto read_size = [&](py::handle size) { return read_integer(check, size, name); };
-  if (!has_entries(value)) return {read_size(value)};
-  return {.sizes = read_list<std::int64_t>(check, value, name, read_size)};
 }
 
 std::size_t read_choice(const Checker& check, py::handle value, Name name,

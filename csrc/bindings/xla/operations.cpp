@@ -4,8 +4,7 @@
 #include "bindings/xla/frame.h"
 #include "core/check.h"
 #include "core/layout.h"
-#include "optim/rules/rule.h"
-#include "optim/schema.h"
+#include "optim/muon/orthogonalize.h"
 #include "optim/state/recode.h"
 #include "optimcore/optimcore.h"
 
@@ -55,9 +54,7 @@ void clip_each_example(Frame& f) {
 void orthogonalize_all(Frame& f) {
   detail::Hyperparameters group = detail::schema_named("Muon").defaults();
   group.unpack(f.numbers, 0.0);
-  const auto muon = group.as<detail::WithOptax<MuonOptions>>();
-  orthogonalize(f.in, f.out, {muon.ns_steps, muon.ns_coefficients, muon.eps, muon.batch_axes},
-                f.context);
+  detail::orthogonalize(f.in, f.out, group, f.context);
 }
 
 }  // namespace

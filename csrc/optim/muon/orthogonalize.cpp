@@ -1,5 +1,5 @@
 // Muon's schedule and iteration, between two copies in place of its passes.
-#include "optimcore/orthogonalize.h"
+#include "optim/muon/orthogonalize.h"
 
 #include <list>
 
@@ -8,6 +8,7 @@
 #include "optim/muon/kernels.h"
 #include "optim/muon/schedule.h"
 #include "optim/rules/list.h"
+#include "optimcore/orthogonalize.h"
 
 namespace optimcore {
 namespace detail {
@@ -77,20 +78,12 @@ class OrthogonalizedBatch {
 };
 
 }  // namespace
-}  // namespace detail
 
 void orthogonalize(std::span<const Tensor> matrices, std::span<const Tensor> out,
-                   const OrthogonalizeOptions& options, const Context& context) {
-  using namespace detail;
+                   Hyperparameters group, const Context& context) {
   Checker check("orthogonalize", context);
-  MuonOptions given;
-  given.ns_steps = options.ns_steps;
-  given.ns_coefficients = options.ns_coefficients;
-  given.eps = options.eps;
-  given.batch_axes = options.batch_axes;
-  Hyperparameters group(schema_of(given), given);
   group.validate(check, Name::kWhole);
-  const auto muon = group.as<detail::Muon::Options>();
+  const auto muon = group.as<Muon::Options>();
   check_tensors(check, matrices, out, muon);
 
   std::vector<MuonParameter> params;
@@ -112,6 +105,18 @@ void orthogonalize(std::span<const Tensor> matrices, std::span<const Tensor> out
   executor.commit();
   const FindInputFactors find{{}, muon.eps, input_scale(schedule.iterations[0]), nullptr};
   for (const OrthogonalizedBatch& batch : batches) batch.run(executor, find);
+}
+
+}  // namespace detail
+
+void orthogonalize(std::span<const Tensor> matrices, std::span<const Tensor> out,
+                   const OrthogonalizeOptions& options, const Context& context) {
+  MuonOptions muon;
+  muon.ns_steps = options.ns_steps;
+  muon.ns_coefficients = options.ns_coefficients;
+  muon.eps = options.eps;
+  muon.batch_axes = options.batch_axes;
+  detail::orthogonalize(matrices, out, {detail::schema_of(muon), muon}, context);
 }
 
 }  // namespace optimcore

@@ -162,7 +162,7 @@ struct Adafactor : RuleDefaults {
 
   static void fields(const Options& o, auto&& field) {
     field("beta2_decay", o.beta2_decay, kDecayRates);
-    field("eps", o.eps, kNonNegative);
+    field("eps", o.eps.gradient, o.eps.weight, kNonNegative);
     field("d", o.d, Range{1, kInfinity, "at least 1"});
     field("weight_decay", o.weight_decay, kNonNegative);
   }

@@ -19,7 +19,8 @@ struct Muon : RuleDefaults {
     field("weight_decay", o.weight_decay, kNonNegative);
     field("momentum", o.momentum, kFraction);
     field("nesterov", o.nesterov);
-    field("ns_coefficients", o.ns_coefficients, kFinite);
+    field("ns_coefficients", o.ns_coefficients.every_step, o.ns_coefficients.each_step, kFinite,
+          "polar_express", NSCoefficients::polar_express().each_step);
     field("eps", o.eps, kNonNegative);
     field("ns_steps", o.ns_steps, Range{0, 99, "between 0 and 99"});
     field("adjust_lr_fn", o.adjust_lr_fn,
@@ -28,7 +29,8 @@ struct Muon : RuleDefaults {
     field("adamw_betas", o.adamw_betas, kBelowOne);
     field("adamw_eps", o.adamw_eps, kNonNegative);
     field("batch_axes", o.batch_axes, Range{0, 62, "between 0 and 62"});
-    field("split", o.split, Range{1, 0x1p48, "between 1 and a tensor's rows"});
+    field("split", o.split.equal_parts, o.split.sizes,
+          Range{1, 0x1p48, "between 1 and a tensor's rows"});
     field("normuon_beta", o.normuon_beta, kBelowOne);
     field("cautious_decay", o.cautious_decay);
     field("transposed", o.transposed);

@@ -23,7 +23,7 @@
 
 namespace optimcore::detail {
 
-/// After a field's choices: Python may spell the first one as None.
+/// Tag for an enum option whose first value may be written `None` in Python.
 struct NoneIsFirst {};
 
 /// The parts that most rules do without.

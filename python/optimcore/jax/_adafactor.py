@@ -19,10 +19,7 @@ from ._step import Choice, Rule, Transformation
 
 class _AdafactorCall(Call):
     pauses = (2, 3, 4)
-
-    @property
-    def has_bounded_scratch(self) -> bool:
-        return False
+    has_bounded_scratch = False
 
     def sums_of(self, axes: Axes, leaf: Leaf, shard: Array) -> list[Sums]:
         """Of each column, of each row, of each matrix's rows, and the two norms."""

@@ -26,11 +26,6 @@ class Common(TypedDict, total=False):
 
 _DEFAULTS: dict[str, Any] = dict.fromkeys(Common.__annotations__)
 _DEFAULTS |= {"skip_nonfinite": False, "weight_update": "stochastic", "state_dtype": "float32"}
-_MASKED: dict[str, dict[str, Any]] = {
-    "mask": {"weight_decay": 0},
-    "weight_decay_mask": {"weight_decay": 0},
-    "trust_ratio_mask": {"adapt": "never"},
-}
 
 
 def with_common(make: _Maker) -> _Maker:
@@ -71,18 +66,7 @@ def transformation(
 ) -> Transformation:
     """`given` is the `locals()` of an optimizer's function, for the arguments that all share."""
     given = gather(where, given | {"options": given["common"]}, _DEFAULTS)
-    state_dtype = given["state_dtype"]
-    storage = {
-        "weight_update": given["weight_update"],
-        "state_dtype": state_dtype if isinstance(state_dtype, str) else jnp.dtype(state_dtype).name,
-        "ema_decay": given["ema_decay"],
-    }
-    return Optimizer(
-        where,
-        [rule._replace(options={**rule.options, **storage}) for rule in rules],
-        {name: (given[name], change) for name, change in _MASKED.items() if name in given},
-        choose,
-        given["max_grad_norm"],
-        bool(given["skip_nonfinite"]),
-        given["seed"],
-    ).transformation()
+    optimizer = Optimizer(where, given, rules, choose)
+    made = Transformation(optimizer.init, optimizer.update)
+    made.step, made.from_optax = optimizer.step, optimizer.from_optax
+    return made

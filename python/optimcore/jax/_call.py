@@ -48,6 +48,8 @@ class Call:
     skips: bool
     #: On shards, the core pauses once it has reached this many of its collectives.
     pauses: ClassVar[tuple[int, ...]] = (1,)
+    #: Whether `scratch_for` is enough for this rule.
+    has_bounded_scratch: ClassVar[bool] = True
 
     def __call__(self, shared: Shared, operands: Sequence[Operands]) -> list[Operands]:
         inputs: list[Names] = []
@@ -60,28 +62,19 @@ class Call:
             inputs += *names, leaf.names
             outputs += names
         inputs += (None,), (None,), ()  # For what is `shared`.
-        job = Sharded(type(self)._on_flat_shards, (self,), (*inputs,), (*outputs,), (*sources,))
-        flat = [x for weight, slots, grad in operands for x in (weight, *slots, grad)]
-        return self._regrouped(job(*flat, *shared), has_grads=False)
+        flat, structure = jax.tree.flatten((operands, shared))
+        job = Sharded(Call._on_flat_shards, (self, structure), (*inputs,), (*outputs,), (*sources,))
+        return self._results(job(*flat))
 
-    def _regrouped(self, arrays: Sequence[Array], has_grads: bool) -> list[Operands]:
+    def _on_flat_shards(self, structure: Any, axes: Axes, *arrays: Array) -> list[Array]:
+        operands, shared = structure.unflatten(arrays)
+        return list(jax.tree.leaves(self.on_shards(axes, shared, operands)))
+
+    def _results(self, arrays: Sequence[Array], updates: Sequence[Array] = ()) -> list[Operands]:
+        """From each leaf's weight and slots in turn, or only its slots if there are `updates`."""
         rest = iter(arrays)
-        return [
-            Operands(
-                next(rest), [next(rest) for _ in leaf.slots], next(rest) if has_grads else None
-            )
-            for leaf in self.leaves
-        ]
-
-    def _on_flat_shards(self, axes: Axes, *arrays: Array) -> list[Array]:
-        operands = self._regrouped(arrays, has_grads=True)
-        results = self.on_shards(axes, Shared(*arrays[-3:]), operands)
-        return [x for weight, slots, _ in results for x in (weight, *slots)]
-
-    @property
-    def has_bounded_scratch(self) -> bool:
-        """Whether `scratch_for` is enough for this rule."""
-        return True
+        weights = iter(updates) if updates else rest
+        return [Operands(next(weights), [next(rest) for _ in leaf.slots]) for leaf in self.leaves]
 
     def sums_of(self, axes: Axes, leaf: Leaf, shard: Array) -> list[Sums]:
         """For a rule that needs whole tensors. Most need only two norms of each."""
@@ -132,11 +125,7 @@ class Call:
             buffers, written = in_place[: len(sums)], in_place[len(sums) :]
             for k in range(known, wanted):
                 buffers[k] = jax.lax.psum(buffers[k], sums[k][1])
-        rest, moved = iter(written), iter(results)
-        return [
-            Operands(next(moved if self.writes_updates else rest), [next(rest) for _ in leaf.slots])
-            for leaf in self.leaves
-        ]
+        return self._results(written, results[: len(updates)])
 
     def check(self, numbers: list[float], operands: Sequence[Operands], paths: list[str]) -> None:
         """Raises now what the call would raise when it runs."""

@@ -42,7 +42,7 @@ def _of_shards(axes: Axes, shards: Sequence[Array]) -> _Norms:
     return _Norms(
         each,
         lambda grads: norms_of_shards(2.0, [()], [each(grads)])[0],
-        lambda i, spanned, x: unit_norms_of_shard(spanned, names[i], axes, x),
+        lambda i, spanned, x: unit_norms_of_shard(spanned, names[i], axes, x)[0],
     )
 
 
@@ -123,7 +123,7 @@ def _transformation(name: str, limit: Number, eps: float | None = None, axis: Ax
         grads, structure, paths = flat = _ffi.flatten(name, "updates", updates)
         if eps is not None and params is None:
             raise ValueError(f"{name}: update needs params")
-        weights = [] if eps is None else _ffi.flatten(name, "params", params, flat).leaves
+        weights = [] if eps is None else flat.weights_for(name, params)[1].leaves
         if not grads:
             return updates, state
         check(grads, weights, paths)

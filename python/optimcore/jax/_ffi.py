@@ -110,7 +110,7 @@ def floating(operation: str, name: str, value: Array) -> Array:
 
 def mismatch(where: str, tree: Tree, like: Tree) -> ValueError:
     """Names the first difference, where JAX's own message would print both trees whole."""
-    found, needed = (tuple(_flat(each, keeps_none=True).paths) for each in (tree, like))
+    found, needed = (tuple(Flat.of(each, keeps_none=True).paths) for each in (tree, like))
     problems = chain(
         (f"lacks {path}" for path in needed if not path.startswith(found)),
         (f"also has {path}" for path in found if not any(x.startswith(path) for x in needed)),
@@ -124,6 +124,11 @@ class Flat(NamedTuple):
     structure: Any
     paths: list[str]
 
+    @staticmethod
+    def of(tree: Tree, keeps_none: bool) -> "Flat":
+        pairs, structure = jax.tree.flatten_with_path(tree, lambda x: keeps_none and x is None)
+        return Flat([x for _, x in pairs], structure, [jax.tree_util.keystr(p) for p, _ in pairs])
+
     def matching(self, where: str, tree: Tree) -> list[Any]:
         """What another tree has in the place of each leaf."""
         try:
@@ -131,31 +136,27 @@ class Flat(NamedTuple):
         except ValueError:
             raise mismatch(where, tree, self.structure.unflatten(self.leaves)) from None
 
+    def weights_for(self, where: str, params: Tree) -> tuple[list[Any], "Flat"]:
+        """What `params` has for each gradient, and those to step: None freezes anything."""
+        try:
+            given = self.structure.flatten_up_to(params)
+        except ValueError:
+            raise mismatch(
+                f"{where}: grads", self.structure.unflatten(self.leaves), params
+            ) from None
+        weights = [
+            None if grad is None else floating(where, f"params{path}", weight)
+            for weight, grad, path in zip(given, self.leaves, self.paths, strict=True)
+        ]
+        return given, self._replace(leaves=weights)
 
-def _flat(tree: Tree, keeps_none: bool) -> Flat:
-    pairs, structure = jax.tree.flatten_with_path(tree, lambda node: keeps_none and node is None)
-    return Flat([x for _, x in pairs], structure, [jax.tree_util.keystr(path) for path, _ in pairs])
 
-
-def flatten_with_none(operation: str, name: str, tree: Tree) -> Flat:
-    """A tree of floating arrays, in which None counts as a leaf."""
-    given, structure, paths = _flat(tree, keeps_none=True)
-    leaves = [
-        None if x is None else floating(operation, name + path, x)
-        for path, x in zip(paths, given, strict=True)
-    ]
-    return Flat(leaves, structure, paths)
-
-
-def flatten(operation: str, name: str, tree: Tree, like: Flat | None = None) -> Flat:
-    """A tree of floating arrays, which must have the structure of `like` if that is given."""
-    given, structure, paths = _flat(tree, keeps_none=False)
-    if like is not None and structure != like.structure:
-        raise ValueError(
-            f"{operation}: {name} must have the structure {like.structure}, got {structure}"
-        )
-    leaves = [floating(operation, name + path, x) for path, x in zip(paths, given, strict=True)]
-    return Flat(leaves, structure, paths)
+def flatten(operation: str, name: str, tree: Tree, keeps_none: bool = False) -> Flat:
+    """A tree of floating arrays. With `keeps_none`, None counts as a leaf."""
+    flat = Flat.of(tree, keeps_none)
+    pairs = zip(flat.paths, flat.leaves, strict=True)
+    leaves = [None if x is None else floating(operation, name + path, x) for path, x in pairs]
+    return flat._replace(leaves=leaves)
 
 
 def static(where: str, value: Number) -> Any:

@@ -60,11 +60,11 @@ class Group:
         return {name: constant(name, value) for name, value in self.options}
 
     def packed(self) -> list[float]:
-        return self.schema.pack(self._values())
+        return self.schema.pack(self._values())[0]
 
     def traced(self) -> list[tuple[int, int]]:
         """For each traced number, its place in `packed` and its place in the vector."""
-        places = self.schema.packed_places(self._values())
+        places = self.schema.pack(self._values())[1]
         return [
             (places[name] + k, part.index)
             for name, value in self.options

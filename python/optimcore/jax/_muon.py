@@ -37,9 +37,7 @@ _PRESETS = {
 class _MuonCall(Call):
     """A sharded matrix is gathered and stepped on every device, which then keeps its own part."""
 
-    @property
-    def has_bounded_scratch(self) -> bool:
-        return False
+    has_bounded_scratch = False
 
     def on_shards(self, axes: Axes, shared: Shared, operands: Sequence[Operands]) -> list[Operands]:
         if not any(mesh_axes(axes, _gathered_names(leaf)) for leaf in self.leaves):
@@ -190,9 +188,9 @@ def orthogonalize(
     for name, value in given.items():
         for number in jax.tree.leaves(value):
             _ffi.static(f"orthogonalize: {name}", number)
-    _core.orthogonalize([], *given.values())  # This checks them.
+    _core.orthogonalize([], given)  # This checks them.
     _use_blas()
-    numbers = tuple(_core.schemas["Muon"].pack(given))
+    numbers = tuple(_core.schemas["Muon"].pack(given)[0])
     arrays, structure, paths = _ffi.flatten("orthogonalize", "tree", tree)
     _ffi.check("orthogonalize", arrays, arrays, numbers, (), paths)
     results = []

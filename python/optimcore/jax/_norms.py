@@ -10,8 +10,9 @@ import jax.numpy as jnp
 
 from .. import _core
 from .._types import Array, Axis, Tree
+from ..state.slots import Shape
 from . import _ffi
-from ._sharding import Axes, Names, Sharded, Spread, combine_rows, mesh_axes, own_names
+from ._sharding import Axes, Names, Sharded, Spread, mesh_axes, own_names
 
 
 def _across(order: float, norms: Array, spread: Spread) -> Array:
@@ -27,7 +28,10 @@ def norms_of_shards(order: float, spreads: Sequence[Spread], arrays: Sequence[Ar
     """Each array is this device's shard of one that lies along its entry of `spreads`."""
     out = jax.ShapeDtypeStruct((len(arrays),), _ffi.wide_dtype(*arrays))
     (norms,) = _ffi.call("tensor_norms", arrays, [out], [order], scratch=_ffi.scratch_for(arrays))
-    return combine_rows(norms, spreads, partial(_across, order))
+    for spread in dict.fromkeys(filter(None, spreads)):
+        chosen = jnp.array([other == spread for other in spreads])
+        norms = jnp.where(chosen, _across(order, norms, spread), norms)
+    return norms
 
 
 def _local_norms(order: float, axes: Axes, *arrays: Array) -> list[Array]:
@@ -71,23 +75,19 @@ def global_norm(updates: Tree, ord: float = 2) -> Array:
     return tensor_norms([tensor_norms(arrays, order)], order)[0]
 
 
-def unit_norms_of_shard(spanned: tuple[int, ...], names: Names, axes: Axes, x: Array) -> Array:
+def unit_norms_of_shard(spanned: Shape, names: Names, axes: Axes, x: Array) -> list[Array]:
     out = jax.ShapeDtypeStruct(x.shape, _ffi.wide_dtype(x))
     (norms,) = _ffi.call("unitwise_norm", [x], [out], integers=_core.unit_axes(x.shape, spanned)[0])
-    spread = mesh_axes(axes, tuple(names[k] for k in spanned))
-    if not spread:
-        return norms
-    one_each = norms[tuple(slice(1 if k in spanned else None) for k in range(x.ndim))]
-    return jnp.broadcast_to(_across(2, one_each, spread), x.shape)
-
-
-def _local_units(spanned: tuple[int, ...], axes: Axes, x: Array) -> list[Array]:
-    return [unit_norms_of_shard(spanned, own_names([x])[0], axes, x)]
+    if spread := mesh_axes(axes, tuple(names[k] for k in spanned)):
+        one_each = norms[tuple(slice(1 if k in spanned else None) for k in range(x.ndim))]
+        norms = jnp.broadcast_to(_across(2, one_each, spread), x.shape)
+    return [norms]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _unit_norms(x: Array, spanned: tuple[int, ...]) -> Array:
-    return Sharded(_local_units, (spanned,), own_names([x]), own_names([x]))(x)[0]
+    names = own_names([x])
+    return Sharded(unit_norms_of_shard, (spanned, *names), names, names)(x)[0]
 
 
 @_unit_norms.defjvp

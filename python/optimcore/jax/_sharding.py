@@ -29,16 +29,6 @@ def mesh_axes(axes: Axes, names: Names) -> Spread:
     return tuple(axis for name in names for axis in axes.get(name, ()))
 
 
-def combine_rows(values: Array, spreads: Sequence[Spread], combine: Callable[..., Array]) -> Array:
-    """Combines each row of `values` over the mesh axes that its entry of `spreads` has."""
-    for spread in dict.fromkeys(filter(None, spreads)):
-        chosen = jax.numpy.array([other == spread for other in spreads])
-        values = jax.numpy.where(
-            chosen.reshape(-1, *[1] * (values.ndim - 1)), combine(values, spread), values
-        )
-    return values
-
-
 # JAX has renamed both of these since 0.7.
 _mark_varying = partial(jax.lax.pcast, to="varying") if hasattr(jax.lax, "pcast") else jax.lax.pvary
 

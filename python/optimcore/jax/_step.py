@@ -1,7 +1,7 @@
 """The rules of the core as a gradient transformation."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, product
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from .._types import Array, Number, Tree
+from .._types import Array, Tree
 from . import _ffi
 from ._call import Call, Operands, Shared
 from ._groups import NORM, Group, Hyperparameters, is_traced
@@ -18,6 +18,12 @@ from ._norms import global_norm
 from ._state import OptaxState, Source, State, filler, first_slots
 
 _MASTERS = {"bfloat16": "master_remainder", "float16": "master"}
+#: By a mask's name: what changes in the first rule's options where it is false.
+_MASKED: dict[str, dict[str, Any]] = {
+    "mask": {"weight_decay": 0},
+    "weight_decay_mask": {"weight_decay": 0},
+    "trust_ratio_mask": {"adapt": "never"},
+}
 _FOREIGN_STATE = "the state must be one that this optimizer's init made"
 
 
@@ -47,8 +53,6 @@ class Choice(NamedTuple):
 
 #: Takes the parameters and their flat form, and chooses for each leaf.
 Chooser = Callable[[Tree, _ffi.Flat], list[Choice]]
-#: By a mask's name: its value, and what changes in the first rule's options where it is false.
-Masks = Mapping[str, tuple[Any, Mapping[str, Any]]]
 
 
 def _seed_words(where: str, seed: Any) -> Array:
@@ -61,42 +65,36 @@ def _seed_words(where: str, seed: Any) -> Array:
 
 
 class Optimizer:
+    """`given` has the arguments of an optimizer's function, with those that all share."""
+
     def __init__(
-        self,
-        where: str,
-        rules: list[Rule],
-        masks: Masks,
-        choose: Chooser | None,
-        max_grad_norm: Number | None,
-        skip_nonfinite: bool,
-        seed: Any,
+        self, where: str, given: Mapping[str, Any], rules: Sequence[Rule], choose: Chooser | None
     ) -> None:
-        self._where, self._rules, self._masks, self._choose = where, rules, masks, choose
-        self._measures, self._skips = max_grad_norm is not None or skip_nonfinite, skip_nonfinite
+        self._where, self._rules, self._choose = where, rules, choose
+        self._masks = {name: given[name] for name in _MASKED if given.get(name) is not None}
+        limit, self._skips = given["max_grad_norm"], bool(given["skip_nonfinite"])
+        self._measures = limit is not None or self._skips
         #: The parameters that `init` saw last, as shapes and dtypes.
         self._seen: _ffi.Flat | None = None
-        self._seed = 0 if seed is None else seed
+        self._seed = 0 if given["seed"] is None else given["seed"]
         _seed_words(where, self._seed)
+        storage = {name: given[name] for name in ("weight_update", "state_dtype", "ema_decay")}
+        if not isinstance(storage["state_dtype"], str):
+            storage["state_dtype"] = jnp.dtype(storage["state_dtype"]).name
         self._values = [
-            Hyperparameters(rule.name, rule.learning_rate, max_grad_norm, rule.options)
+            Hyperparameters(rule.name, rule.learning_rate, limit, {**rule.options, **storage})
             for rule in rules
         ]
         for values in self._values:
-            call = Call((values.group,), (), False, self._measures, skip_nonfinite)
+            call = Call((values.group,), (), False, self._measures, self._skips)
             call.check(values.known(where), [], [])
-
-    def transformation(self) -> Transformation:
-        made = Transformation(self.init, self.update)
-        made.step, made.from_optax = self.step, self.from_optax
-        return made
 
     def _leaves(self, params: Tree, flat: _ffi.Flat) -> list[tuple[int, Leaf]]:
         """Each leaf that is not None, after the number of its rule."""
         choices = self._choose(params, flat) if self._choose else [Choice()] * len(flat.leaves)
         masks = [
-            (per_leaf(f"{self._where}: {name}", mask, params, flat.structure), change)
-            for name, (mask, change) in self._masks.items()
-            if mask is not None
+            (per_leaf(f"{self._where}: {name}", mask, params, flat.structure), _MASKED[name])
+            for name, mask in self._masks.items()
         ]
         leaves = []
         for i, (rule, changes, layout) in enumerate(choices):
@@ -147,11 +145,11 @@ class Optimizer:
         return self._seen.structure.unflatten([None] * len(self._seen.leaves))
 
     def init(self, params: Tree) -> State:
-        flat = _ffi.flatten_with_none(self._where, "params", params)
+        flat = _ffi.flatten(self._where, "params", params, keeps_none=True)
         return State(jnp.zeros((), jnp.int32), self._moments(params, flat, lambda *_: None))
 
     def from_optax(self, optax_state: Tree, params: Tree) -> State:
-        flat = _ffi.flatten_with_none(self._where, "params", params)
+        flat = _ffi.flatten(self._where, "params", params, keeps_none=True)
         source = OptaxState(self._where, optax_state, flat)
         moments = self._moments(params, flat, source)
         return State(source.count, moments)
@@ -170,7 +168,7 @@ class Optimizer:
 
     def _rounds_weights(self, grads: Tree) -> bool:
         """float32 gradients do not show that their weights have 16 bits, but `init` may have."""
-        leaves = _ffi.flatten_with_none(self._where, "grads", grads).leaves
+        leaves = _ffi.flatten(self._where, "grads", grads, keeps_none=True).leaves
         seen = self._seen.leaves if self._seen else []
         if [getattr(x, "shape", None) for x in seen] == [getattr(x, "shape", None) for x in leaves]:
             leaves += seen
@@ -186,8 +184,8 @@ class Optimizer:
                 f"{where}: {_FOREIGN_STATE}, got {type(state).__name__}. It is the second "
                 "argument, and from_optax converts a state of optax's"
             )
-        gradients = _ffi.flatten_with_none(where, "grads", grads)
-        results, flat = _weights_for(where, params, gradients)
+        gradients = _ffi.flatten(where, "grads", grads, keeps_none=True)
+        results, flat = gradients.weights_for(where, params)
         leaves = self._leaves(params, flat)
         slots = _slots_in(where, state, flat, [leaf for _, leaf in leaves])
         if gives_updates:
@@ -248,20 +246,6 @@ def _difference(leaf: Leaf, new: Array, old: Array) -> Array:
     gets float32, which holds the difference exactly."""
     exact = jnp.where(new == old, 0, new.astype(jnp.float32) - old.astype(jnp.float32))
     return exact if leaf.group.get("weight_update") == "master" else exact.astype(old.dtype)
-
-
-def _weights_for(where: str, params: Tree, grads: _ffi.Flat) -> tuple[list[Any], _ffi.Flat]:
-    """What `params` has for each gradient, and those of them to step: None freezes anything."""
-    try:
-        given = grads.structure.flatten_up_to(params)
-    except ValueError:
-        tree = grads.structure.unflatten(grads.leaves)
-        raise _ffi.mismatch(f"{where}: grads", tree, params) from None
-    weights = [
-        None if grad is None else _ffi.floating(where, f"params{path}", weight)
-        for weight, grad, path in zip(given, grads.leaves, grads.paths, strict=True)
-    ]
-    return given, grads._replace(leaves=weights)
 
 
 def _slots_in(

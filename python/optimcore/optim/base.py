@@ -44,6 +44,8 @@ class Optimizer:
     last_norms: Norms | None = None
     #: Its name in the core, which is that of our class.
     _rule: ClassVar[str]
+    #: Entries of its state dict that it keeps itself, as attributes with a leading underscore.
+    _flags: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls: Any, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -120,7 +122,8 @@ class Optimizer:
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """The state as C-contiguous numpy copies, without weights or hyperparameters."""
         with self._table.lock:
-            return checkpoint.save(self._table.engine, self._rule)
+            flags = {name: getattr(self, f"_{name}") for name in self._flags}
+            return checkpoint.save(self._table.engine, self._rule, flags)
 
     def load_state_dict(self, d: Mapping[str, Array], convert: bool = False) -> None:
         """Copy in what `state_dict` gave. If any of it does not fit, nothing changes.
@@ -130,11 +133,9 @@ class Optimizer:
             convert: Accept state that was saved with another `state_dtype`, `weight_update`,
                 layout or other options, and re-encode its moments. What it lacks starts afresh.
         """
-        with self._table.lock:
-            self._load(d, convert)
-
-    def _load(self, state: Mapping[str, Array], convert: bool = False) -> None:
-        checkpoint.load(self._table.engine, self._rule, state, convert)
+        with self._table.lock, deferred_interrupts():
+            flags = checkpoint.load(self._table.engine, self._rule, d, convert, self._flags)
+            vars(self).update({f"_{name}": value for name, value in flags.items()})
 
     def __getattr__(self, name: str) -> Any:
         for values in () if name.startswith("_") else (self._table.defaults, self._table.shared):
@@ -158,7 +159,7 @@ class Optimizer:
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         self._table = GroupTable.from_pickle(self._rule, saved)
-        self._load(saved["state"])
+        Optimizer.load_state_dict(self, saved["state"])
         vars(self).update(saved["attributes"])
 
     def __repr__(self) -> str:

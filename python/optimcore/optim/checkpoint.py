@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _core
-from .._interrupts import deferred_interrupts
+from .._libraries import numpy_empty
 from .._types import Array
 from ..state import conversion, validation
-from ..state.slots import Shape, Slot, as_slots, dense_strides
+from ..state.slots import Slot, as_slots, dense_strides
 from ..state.validation import BFloat16Bits, Blocks, Source, Tolerance, blocks_of, dtype_name
 
 FORMAT_VERSION = 1
@@ -43,14 +43,14 @@ def _parameters(engine: _core.PlainOptimizer) -> list[_Parameter]:
     return [_Parameter(i, path, as_slots(own)) for i, (path, own) in enumerate(engine.slots())]
 
 
-def _empty(shape: Shape, strides: Shape, dtype: str) -> NDArray[Any]:
-    stored = np.dtype("int16" if dtype == "bfloat16" else dtype)
-    if len(shape) <= 1 or 0 in shape:
-        return np.empty(shape, stored)
-    return np.ndarray(shape, stored, strides=[stride * stored.itemsize for stride in strides])
+def _empty(slot: Slot) -> NDArray[Any]:
+    dtype = np.dtype("int16" if slot.dtype == "bfloat16" else slot.dtype)
+    return numpy_empty(dtype, slot.shape, slot.strides)
 
 
-def save(engine: _core.PlainOptimizer, rule: str) -> dict[str, NDArray[Any]]:
+def save(
+    engine: _core.PlainOptimizer, rule: str, flags: dict[str, bool]
+) -> dict[str, NDArray[Any]]:
     params = _parameters(engine)
     path, count = Counter(param.path for param in params).most_common(1)[0]
     if count > 1:
@@ -64,11 +64,12 @@ def save(engine: _core.PlainOptimizer, rule: str) -> dict[str, NDArray[Any]]:
     copies: list[tuple[int | None, int, NDArray[Any]]] = [(None, 0, state["step_count"])]
     for param in params:
         for k, slot in enumerate(param.slots):
-            copy = state[f"{param.path}.{slot.name}"] = _empty(slot.shape, slot.strides, slot.dtype)
+            copy = state[f"{param.path}.{slot.name}"] = _empty(slot)
             copies.append((param.position, k, copy))
         if "block_axes" in param.names:
             state[f"{param.path}.block_axes"] = np.array(param.blocks.axes, np.int64)
     engine.transfer(copies, True)
+    state |= {name: np.array(value, np.int64) for name, value in flags.items()}
     return {name: np.asarray(array, order="C") for name, array in state.items()}
 
 
@@ -77,7 +78,7 @@ def load(
     rule: str,
     state: Mapping[str, Array],
     convert: bool,
-    flags: Collection[str] = (),
+    flags: Collection[str],
 ) -> dict[str, bool]:
     """Reads `state` twice, to check it and to copy it, so that a lazy file is never held whole.
 
@@ -108,12 +109,11 @@ def load(
 
     for param in params:
         sources_of(param)
-    with deferred_interrupts():
-        if convert:
-            engine.reset()  # For the slots that the checkpoint lacks.
-        engine.transfer([(None, 0, counts["step_count"])], False)
-        for param in params:
-            engine.transfer(list(_copies(param, sources_of(param))), False)
+    if convert:
+        engine.reset()  # For the slots that the checkpoint lacks.
+    engine.transfer([(None, 0, counts["step_count"])], False)
+    for param in params:
+        engine.transfer(list(_copies(param, sources_of(param))), False)
     return {name: bool(counts[name]) for name in flags}
 
 
@@ -202,7 +202,7 @@ def _copies(
             yield param.position, k, values
             continue
         parts = param.slots[k : k + 1 + (slot.dtype == "int8")]  # Codes, and then their scales.
-        arrays = [_empty(part.shape, part.strides, part.dtype) for part in parts]
+        arrays = list(map(_empty, parts))
         target = arrays[0].view(BFloat16Bits) if slot.dtype == "bfloat16" else arrays[0]
         scales = arrays[1] if parts[1:] else None
         conversion.convert(source, slot, param.blocks, target, scales, _Numpy())
@@ -224,6 +224,8 @@ class _Numpy:
 
     def in_block_order(self, source: Source, slot: Slot) -> tuple[Array, Array]:
         assert source.blocks is not None
-        codes = _empty(slot.shape, dense_strides(slot.shape, source.blocks.axes), "int8")
+        codes = _empty(
+            slot._replace(dtype="int8", strides=dense_strides(slot.shape, source.blocks.axes))
+        )
         codes[...] = source.values
         return codes, np.array(source.scales, np.int16)

@@ -62,7 +62,7 @@ class Group:
             if name in self._values:
                 return self._values[name]
             for owner, positions in reversed(list(self._owners.items())):
-                if name in (values := owner.resolved(positions[0])):
+                if name in (values := owner.resolve(owner.lineages[positions[0]])):
                     return values[name]
         raise AttributeError(f"this group has no hyperparameter {name!r}")
 
@@ -118,8 +118,14 @@ class GroupTable:
         """Takes on the first tree, or a list to append to it. `check` is given each new group's
         hyperparameters, and the names of those that it sets itself."""
         tree = _core.Tree(params, f"{self.rule}: params", Group)
-        lineages, membership = _grouping_of(tree)
-        born = list(map(self._resolve, lineages))
+        lineages: list[list[Group]] = []
+        for group, outer in tree.wrappers:
+            lineages.append([*lineages[outer], group] if outer >= 0 else [group])
+        membership = tree.membership
+        if loose := [leaf for leaf, own in zip(tree.leaves(), membership, strict=True) if own < 0]:
+            # Parameters outside any group form the first one.
+            lineages, membership = [[Group(loose)], *lineages], [own + 1 for own in membership]
+        born = list(map(self.resolve, lineages))
         for values, lineage in zip(born, lineages, strict=True):
             check(values, lineage[-1]._values)
         self._attach(tree, lineages, membership, born)
@@ -148,7 +154,7 @@ class GroupTable:
             else:
                 _assign(self.defaults, name, value, lambda: self.check(range(len(self._born))))
 
-    def _resolve(self, lineage: list[Group]) -> Values:
+    def resolve(self, lineage: list[Group]) -> Values:
         values = dict(self.defaults)
         for group in lineage:
             values.update(group._values)
@@ -159,12 +165,9 @@ class GroupTable:
             )
         return values
 
-    def resolved(self, position: int) -> Values:
-        return self._resolve(self.lineages[position])
-
     def check(self, positions: Iterable[int]) -> None:
         for position in positions:
-            self.engine.check_group(self.resolved(position), position)
+            self.engine.check_group(self.resolve(self.lineages[position]), position)
 
     def for_pickle(self) -> Values:
         return {
@@ -187,20 +190,3 @@ class GroupTable:
         tree = _core.Tree(saved["params"], f"{rule}: params", Group)
         table._attach(tree, saved["lineages"], saved["membership"], saved["born"])
         return table
-
-
-def _grouping_of(tree: _core.Tree) -> tuple[list[list[Group]], list[int]]:
-    """The lineages of the tree's groups, and each leaf's membership."""
-    lineages: list[list[Group]] = []
-    leaves = tree.leaves()
-    membership = [-1] * len(leaves)
-    around: list[tuple[Group, int]] = []
-    for group, begin, end in tree.wrapped():
-        around = [(outer, stop) for outer, stop in around if stop > begin]
-        around.append((group, end))
-        membership[begin:end] = [len(lineages)] * (end - begin)
-        lineages.append([outer for outer, _ in around])
-    if loose := [leaf for leaf, group in zip(leaves, membership, strict=True) if group < 0]:
-        # Parameters outside any group form the first one.
-        return [[Group(loose)], *lineages], [group + 1 for group in membership]
-    return lineages, membership

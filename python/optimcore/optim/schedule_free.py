@@ -1,15 +1,10 @@
 """Schedule-free AdamW, for arrays of any library."""
 
 import sys
-from collections.abc import Mapping
-from typing import Any, Unpack
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Unpack
 
 from .._interrupts import deferred_interrupts
-from .._types import Array, Number, Tree
-from . import checkpoint
+from .._types import Number, Tree
 from .base import Optimizer, StepInfo
 from .options import Options
 
@@ -44,6 +39,7 @@ class AdamWScheduleFree(Optimizer):
         array([-2.])
     """
 
+    _flags = ("train_mode",)
     _train_mode = True
 
     def __init__(
@@ -91,12 +87,3 @@ class AdamWScheduleFree(Optimizer):
         with self._table.lock, deferred_interrupts():
             super().reset()
             self._train_mode = True
-
-    def state_dict(self) -> dict[str, NDArray[Any]]:
-        with self._table.lock:
-            return super().state_dict() | {"train_mode": np.array(self._train_mode, np.int64)}
-
-    def _load(self, state: Mapping[str, Array], convert: bool = False) -> None:
-        with deferred_interrupts():
-            flags = checkpoint.load(self._table.engine, self._rule, state, convert, ["train_mode"])
-            self._train_mode = flags["train_mode"]

@@ -27,10 +27,6 @@ def zeros(shape: Sequence[int], strides: Sequence[int], dtype: Any, gpu: Any) ->
     return Pinned(*map(torch.from_dlpack, _core.pinned_zeros(shape, strides, name, gpu.index)))
 
 
-def is_pinned(tensor: Array) -> bool:
-    return bool(tensor.numel() == 0 or tensor.is_pinned())
-
-
 class _Job(NamedTuple):
     done: Any
     #: The stream that made the gradients, and will use their memory again.

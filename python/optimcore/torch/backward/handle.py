@@ -1,9 +1,9 @@
 """Turning `step_in_backward` on and off."""
 
 import warnings
-from types import TracebackType
 from typing import Self
 
+from ..interop import grad_scaler
 from ..optim.stepper import Stepper
 from . import running_clip
 from .hooks import GradientHooks
@@ -43,7 +43,7 @@ class InBackward:
         except BaseException:
             self.remove()
             raise
-        hooks.scaled.watch()
+        grad_scaler.watch(hooks)
         if clip == "running":  # A distributed checkpoint loads only the keys that are there.
             stepper.groups[0].setdefault(running_clip.HISTORY, [])
 
@@ -53,7 +53,7 @@ class InBackward:
             return
         with self._lock:
             self._hooks.in_backward = False
-            self._hooks.scaled.unwatch()
+            grad_scaler.WATCHERS.pop(self._hooks, None)
             if self._hooks.step is None:
                 self._hooks.refresh()
         self._optimizer = None
@@ -61,9 +61,7 @@ class InBackward:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None:
             self.explain(error)
         self.remove()

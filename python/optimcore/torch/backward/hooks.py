@@ -15,7 +15,7 @@ import torch
 from ..._types import Array
 from ..distributed.dtensor import aligned, is_dtensor, local
 from ..interop import fsdp2, grad_scaler, torch_internals
-from ..optim.groups import Group, Item, Member, measures, path_of
+from ..optim.groups import Group, Member, measures, path_of
 from ..optim.stepper import Call, Stepper
 from ..pinned import SideStreams
 from . import host_gradients
@@ -77,7 +77,6 @@ class GradientHooks:
         self.clip: Clip = None
         #: The step that backward has begun.
         self.step: EarlyStep | None = None
-        self.scaled = grad_scaler.ScaledPass()
         #: Those that a newer optimizer has taken over.
         self.given_up: set[int] = set()
         self._hooked: dict[int, _Hooked] = {}
@@ -227,7 +226,8 @@ class GradientHooks:
             self._side.join()
 
     def _start_step(self) -> None:
-        if self.scaled.take():
+        if grad_scaler.WATCHERS.get(self):
+            grad_scaler.watch(self)  # An error ends the pass before that is noted.
             self.require_no_scaler()
         self._stepper.require_ready()
         members = self.refresh()
@@ -241,7 +241,7 @@ class GradientHooks:
         self.step = EarlyStep(self._stepper, members, self.clip, self._side, self._elements)
 
     def _add(self, step: EarlyStep, own: _Hooked, grad: Array) -> None:
-        position, group, param = own.member
+        position, group, param, _ = own.member
         try:
             if type(part := grad) is not torch.Tensor:
                 restore(param)
@@ -250,7 +250,7 @@ class GradientHooks:
                 contents = Contents(spent=partial(self._spent, position))
                 own.placeholder, own.layout = placeholder_for(param, grad.dtype, contents), layout
             step.add(
-                tuple.__new__(Item, (position, group, param, grad)), layout[2], own.placeholder
+                tuple.__new__(Member, (position, group, param, grad)), layout[2], own.placeholder
             )
         except BaseException as error:
             self.explain(error)
@@ -274,7 +274,7 @@ class GradientHooks:
                 error.add_note(note)
 
     def _refuse_second_gradient(self, member: Member, is_late: bool) -> None:
-        position, _, param = member
+        position, _, param, _ = member
         if (contents := contents_of(param.grad)) is not None:
             contents.pending.clear()
         elif is_late:

@@ -10,7 +10,7 @@ from .. import pinned
 from ..clipping import squares_of
 from ..dense import for_norm, is_sparse
 from ..distributed.dtensor import aligned, local, wrap
-from ..optim.groups import Item
+from ..optim.groups import Member
 from ..pinned import Pinned, SideStreams
 from . import placeholder
 from .placeholder import Contents, HostCopy, contents_of, placeholder_for
@@ -58,7 +58,7 @@ class HostGradients:
         if earlier is None:
             param.grad = placeholder_for(param, grad.dtype, contents)
 
-    def for_step(self, items: list[Item], measures: bool) -> Array | None:
+    def for_step(self, items: list[Member], measures: bool) -> Array | None:
         """Replaces placeholders in `items` by gradients that lead to the host's memory. Returns
         each one's sum of squares, if that is needed and they are on one device."""
         squares: dict[int, Array] = {}
@@ -69,7 +69,7 @@ class HostGradients:
                 assert contents.on_host is not None
                 squares[position] = contents.on_host.squares
                 mapped = wrap(contents.on_host.buffer.mapped, param)
-                items[position] = Item(position, group, param, mapped)
+                items[position] = Member(position, group, param, mapped)
         self._side.join()
         devices = {local(item.param).device for item in items if item.grad is not None}
         if not (measures and squares and len(devices) == 1):

@@ -13,7 +13,6 @@ import torch
 from ..._types import Array
 from ..distributed.dtensor import local, wrap
 from ..interop import torch_internals
-from ..interop.frames import callers
 from ..pinned import Pinned
 
 _ATEN = torch.ops.aten
@@ -97,8 +96,8 @@ class Placeholder(torch.Tensor):
 
 def _is_accumulating() -> bool:
     """Whether the caller is autograd, or FSDP2, which pipeline schedules run outside backward."""
-    in_fsdp = ("fsdp" in frame.f_globals.get("__name__", "") for frame in callers())
-    return torch_internals.backward_pass() != -1 or any(in_fsdp)
+    modules = (frame.f_globals.get("__name__", "") for frame in torch_internals.callers())
+    return torch_internals.backward_pass() != -1 or any("fsdp" in name for name in modules)
 
 
 def placeholder_for(param: Array, dtype: Any, contents: Contents) -> Array:

@@ -12,7 +12,7 @@ from ... import _core
 from ..._types import Array
 from ..dense import for_norm
 from ..distributed.communicator import Communicator
-from ..optim.groups import Group, Item
+from ..optim.groups import Group, Member
 
 Clip: TypeAlias = Literal["running", "per_tensor"] | None
 #: In the first group, the last finite step of a running estimate: a table with an `Arrival` in each
@@ -64,7 +64,7 @@ class NormEstimate:
         # Of the gradients so far. Unfreezing a layer changes the hash from its start.
         self._count, self._order, self._arrived = 0, elements, 0
 
-    def squared_norms(self, items: Sequence[Item], ranks: Communicator | None) -> Array:
+    def squared_norms(self, items: Sequence[Member], ranks: Communicator | None) -> Array:
         """What each of the next gradients is to be clipped and skipped by. Until `advance` takes
         them as stepped, this can be asked again."""
         parts = [for_norm(item.grad) for item in items]

@@ -14,7 +14,7 @@ from ..dense import as_real
 from ..distributed.dtensor import local
 from ..interop.torch_internals import stream_handle, version_of
 from ..optim import group_state
-from ..optim.groups import Group, Item, Member, measures, path_of
+from ..optim.groups import Group, Member, measures, path_of
 from ..optim.stepper import Call, Stepper
 from ..pinned import SideStreams
 from .running_clip import Clip, NormEstimate
@@ -39,7 +39,7 @@ def check_clip(stepper: Stepper, clip: Clip) -> None:
 def _check_disjoint(stepper: Stepper, members: list[Member]) -> None:
     """The step of one bucket would not see that its tensors overlap those of another."""
     states = {id(param): own.values() for param, own in stepper.state.items()}
-    owners = [[p, *states.get(id(p), ())] if p.requires_grad else [] for _, _, p in members]
+    owners = [[p, *states.get(id(p), ())] if p.requires_grad else [] for _, _, p, _ in members]
     owners = [list(map(as_real, own)) if own and own[0].is_complex() else own for own in owners]
     _core.check_disjoint(stepper.rule.name, owners, partial(path_of, stepper.groups))
 
@@ -67,7 +67,7 @@ class EarlyStep:
         self._offloads = [bool(group.get("offload")) for group in self._groups]
         self._bucket_size = min(_BUCKET_SHARE * elements, _LARGEST_BUCKET)
         self._bucket_size /= _SMALLER_IF_OFFLOADED if any(self._offloads) else 1
-        self._bucket: list[Item] = []
+        self._bucket: list[Member] = []
         self._waiting = self._buckets = 0  # The elements in the bucket, and the buckets before it.
         # Where the last gradient was made: its device, and its stream's handle and object.
         self._device: Any = None
@@ -90,7 +90,7 @@ class EarlyStep:
         count = f"{len(paths)} of {len(self.members)} parameters have already been stepped"
         return f"{count}: {listed}" if paths else "No parameter has been stepped yet"
 
-    def add(self, item: Item, device: Any, placeholder: Array) -> None:
+    def add(self, item: Member, device: Any, placeholder: Array) -> None:
         """Takes the item's gradient, which is on `device`, and leaves the placeholder."""
         param = item.param
         if device != self._device or (self._stream and stream_handle(device.index) != self._handle):

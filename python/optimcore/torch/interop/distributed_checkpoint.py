@@ -2,7 +2,7 @@
 
 import sys
 
-from .frames import callers
+from .torch_internals import callers
 
 _MODULE = "torch.distributed.checkpoint.state_dict"
 

@@ -1,6 +1,9 @@
-"""What we need of autograd and of streams that torch has no public name for."""
+"""What we need of torch that it has no public name for."""
 
 import sys
+import traceback
+from collections.abc import Iterator
+from types import FrameType
 
 import torch
 
@@ -13,6 +16,11 @@ ZERO_EACH = torch.ops.aten._foreach_zero_.default
 backward_pass = torch._C._current_graph_task_id
 at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
 is_profiling = torch.autograd._profiler_enabled
+
+
+def callers() -> Iterator[FrameType]:
+    """From the function that calls this, outwards. For where torch gives no other sign."""
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
 
 
 def is_nested_backward() -> bool:

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from .frames import callers
+from .torch_internals import callers
 
 
 def enclosing_group() -> Any:

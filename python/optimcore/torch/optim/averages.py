@@ -51,11 +51,11 @@ def of(stepper: Stepper) -> list[Array | None] | None:
         stepper.require_model_weights("ema")
         averaged = _averaged(stepper)
         kept = {member.position for member in _kept(stepper, averaged)}
-        kept |= {i for i, _, param in averaged if param.requires_grad or param.grad is not None}
+        kept |= {i for i, _, param, _ in averaged if param.requires_grad or param.grad is not None}
         trained = [member for member in averaged if member.position in kept]
         stepper.make_state(trained)
-        found = {i: param.detach() for i, _, param in averaged}
-        found |= {i: stepper.state[param]["ema"] for i, _, param in trained}
+        found = {i: param.detach() for i, _, param, _ in averaged}
+        found |= {i: stepper.state[param]["ema"] for i, _, param, _ in trained}
     return [found.get(i) for i in range(len(stepper.members()))] if found else None
 
 
@@ -70,7 +70,7 @@ def swapped_in(stepper: Stepper) -> Iterator[None]:
     with stepper.lock:
         members = _kept(stepper, averaged)
         stepper.make_state(members)
-    pairs = [(param, local(stepper.state[param]["ema"])) for _, _, param in members]
+    pairs = [(param, local(stepper.state[param]["ema"])) for _, _, param, _ in members]
     # Beside the averages, which are on the host if the GPU has no room for a second model.
     kept = [local(param.detach()).to(average.device, copy=True) for param, average in pairs]
 

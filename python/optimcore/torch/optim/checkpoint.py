@@ -279,7 +279,7 @@ def save(stepper: Stepper) -> dict[str, Any]:
     averages.prepare_to_save(stepper, "state_dict")
     stepper.make_state(_incomplete(stepper))
     members = stepper.members()
-    positions = {id(param): position for position, _, param in reversed(members)}
+    positions = {id(param): position for position, _, param, _ in reversed(members)}
     groups = [
         _without_offload(group)
         | group_state.as_numbers(stepper.rule, group)

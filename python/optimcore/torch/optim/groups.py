@@ -18,15 +18,8 @@ class Member(NamedTuple):
     position: int
     group: int
     param: Array
-
-
-class Item(NamedTuple):
-    """A member, with the gradient that it is to be stepped by."""
-
-    position: int
-    group: int
-    param: Array
-    grad: Array | None
+    #: What it is to be stepped by. `members_of` leaves it out.
+    grad: Array | None = None
 
 
 def measures(groups: list[Group]) -> bool:
@@ -35,9 +28,9 @@ def measures(groups: list[Group]) -> bool:
 
 
 def members_of(groups: list[Group]) -> list[Member]:
-    pairs = [(g, param) for g, group in enumerate(groups) for param in group["params"]]
+    rows = [(g, param, None) for g, group in enumerate(groups) for param in group["params"]]
     # A named tuple's own constructor is three times as slow, which shows in backward.
-    return [tuple.__new__(Member, (i, *pair)) for i, pair in enumerate(pairs)]
+    return [tuple.__new__(Member, (i, *row)) for i, row in enumerate(rows)]
 
 
 def path_of(groups: list[Group], position: int) -> str:

@@ -6,7 +6,7 @@ from ..._interrupts import deferred_interrupts
 from ...optim import schedule_free
 from ..interop.weight_caches import drop_cached_weights
 from .base import Optimizer
-from .groups import Group, Item
+from .groups import Group
 from .rule import Rule
 from .stepper import Call
 
@@ -51,7 +51,7 @@ class AdamWScheduleFree(Optimizer):
             moves = [g["train_mode"] != train_mode and float(g["lr_max"]) > 0 for g in groups]
             members = [m for m in stepper.members() if moves[m.group] and self.state.get(m.param)]
             drop_cached_weights([member.param for member in stepper.members()])
-            items = [Item(*member, member.param) for member in members]
+            items = [member._replace(grad=member.param) for member in members]
             # Validation loops run in inference mode, whose tensors a later step could not change.
             with torch.inference_mode(False), deferred_interrupts():
                 stepper.run("mode", groups, items, Call(mode=schedule_free.MODES[train_mode]))

@@ -5,14 +5,14 @@ from typing import NamedTuple
 import torch
 
 from ..._types import Array
-from .groups import Group, Item
+from .groups import Group, Member
 from .state import State
 
 
 class StandIn(NamedTuple):
     """A parameter with a dense gradient, and its state."""
 
-    item: Item
+    item: Member
     state: State
     #: Each whole tensor with its copy of the `rows`. Empty if nothing was copied.
     copies: list[tuple[Array, Array]]
@@ -23,7 +23,7 @@ class StandIn(NamedTuple):
             whole.index_copy_(0, self.rows, some)
 
 
-def stand_in(item: Item, state: State, group: Group, needs_all_rows: bool) -> StandIn:
+def stand_in(item: Member, state: State, group: Group, needs_all_rows: bool) -> StandIn:
     """Where a zero gradient would change nothing, it has only the other rows."""
     grad, weight = item.grad, item.param.detach()
     assert grad is not None

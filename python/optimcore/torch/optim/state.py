@@ -158,7 +158,7 @@ class StateSpec:
             return False
         part = local(tensor)
         if slot.is_offloaded:
-            return part.is_cpu and pinned.is_pinned(part)
+            return bool(part.is_cpu and (part.numel() == 0 or part.is_pinned()))
         return bool(part.device == local(self.param).device)
 
     def _is_complete(self, state: State) -> bool:

@@ -25,7 +25,7 @@ from ..distributed.dtensor import is_dtensor, local
 from ..distributed.ranks import Ranks
 from ..interop.torch_internals import without_torch_function
 from . import group_state, sparse
-from .groups import Group, Item, Member, measures, members_of, path_of
+from .groups import Group, Member, measures, members_of, path_of
 from .rule import Rule
 from .state import State, StateSpec
 from .unstarted import UnstartedAverages
@@ -84,8 +84,8 @@ class Stepper:
     def members(self) -> list[Member]:
         return members_of(self.groups)
 
-    def items(self) -> list[Item]:
-        return [Item(*member, member.param.grad) for member in self.members()]
+    def items(self) -> list[Member]:
+        return [Member(i, g, param, param.grad) for i, g, param, _ in self.members()]
 
     @property
     def tracked(self) -> int:
@@ -111,8 +111,8 @@ class Stepper:
         params = [member.param for member in self.members()]
         self.ranks.originals.require(f"{self.rule.name}.{what}", params)
 
-    def spec(self, member: Member | Item, groups: list[Group], caller: str = "") -> StateSpec:
-        position, group, param = member[:3]
+    def spec(self, member: Member, groups: list[Group], caller: str = "") -> StateSpec:
+        position, group, param, _ = member
         real = as_real(param)
         slots = self.engine.slots(groups[group], local(real), position, real.numel())
         # Finding a name takes time for each group, which only named parameters are worth.
@@ -122,7 +122,7 @@ class Stepper:
         return StateSpec(real, as_slots(slots), where, param.is_complex(), declared)
 
     @contextmanager
-    def _fitted(self, members: Iterable[Member | Item], groups: list[Group]) -> Iterator[None]:
+    def _fitted(self, members: Iterable[Member], groups: list[Group]) -> Iterator[None]:
         """Gives these parameters the state that they need now, and takes it back on an error."""
         replaced: list[tuple[Array, State | None]] = []
         state = self.state
@@ -152,7 +152,7 @@ class Stepper:
         for engine in self._engines.values():
             engine.mark_unfitted()
 
-    def step(self, call: Call, items: list[Item] | None = None) -> None:
+    def step(self, call: Call, items: list[Member] | None = None) -> None:
         """A whole step, with all other ranks. `items` replace the parameters' own gradients."""
         if call.grad_norm is not None and is_dtensor(call.grad_norm):
             call = call._replace(grad_norm=call.grad_norm.full_tensor())
@@ -177,7 +177,7 @@ class Stepper:
         ranks, skip_if = self.ranks.start(groups, needs_norm, self.track_norms, call.skip_if)
         return call._replace(communicator=ranks, skip_if=skip_if)
 
-    def _step_slowly(self, groups: list[Group], items: list[Item] | None, call: Call) -> None:
+    def _step_slowly(self, groups: list[Group], items: list[Member] | None, call: Call) -> None:
         items = items or self.items()
         grads = [item.grad for item in items]
         if (aligned := self.ranks.aligned(grads)) is not grads:
@@ -186,13 +186,13 @@ class Stepper:
                 return
         self._prepare_and_run(None, groups, items, call)
 
-    def run(self, lane: Any, groups: list[Group], items: list[Item], call: Call) -> None:
+    def run(self, lane: Any, groups: list[Group], items: list[Member], call: Call) -> None:
         """Takes only these, without a vote. Calls that repeat should have the same `lane`."""
         if not self._attempt(lane, groups, items, call):
             self._prepare_and_run(lane, groups, items, call)
 
     def _attempt(
-        self, lane: Any, groups: list[Group], items: list[Item] | None, call: Call
+        self, lane: Any, groups: list[Group], items: list[Member] | None, call: Call
     ) -> bool:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             self.was_captured = True
@@ -218,7 +218,7 @@ class Stepper:
         return True
 
     def _prepare_and_run(
-        self, lane: Any, groups: list[Group], items: list[Item], call: Call
+        self, lane: Any, groups: list[Group], items: list[Member], call: Call
     ) -> None:
         stepped = [item for item in items if item.grad is not None]
         if call.mode is None:
@@ -238,7 +238,7 @@ class Stepper:
                 assert self.rule.for_sparse is not None
                 groups[g] = groups[g] | self.rule.for_sparse(groups[g])
 
-            def run(device: Any, some: list[Item], call: Call) -> Any:
+            def run(device: Any, some: list[Member], call: Call) -> Any:
                 own = [group | {"lr": _to(group["lr"], device)} for group in groups]
                 for group in own if device != first else ():  # Only one device counts the step.
                     group.update(group_state.copied(self.rule, group, device))
@@ -260,7 +260,7 @@ class Stepper:
         devices = (local(param).device for group in self.groups for param in group["params"])
         return next((own for own in devices if own.type != "meta"), torch.device("cpu"))
 
-    def _stand_in(self, item: Item, groups: list[Group]) -> sparse.StandIn:
+    def _stand_in(self, item: Member, groups: list[Group]) -> sparse.StandIn:
         if self.rule.for_sparse is None:
             raise TypeError(
                 f"{self.rule.name}: grads{path_of(groups, item.position)} is sparse, which only "
@@ -269,7 +269,7 @@ class Stepper:
         return sparse.stand_in(item, self.state[item.param], groups[item.group], self.track_norms)
 
     def _run_on_devices(
-        self, run: Any, devices: dict[Any, list[Item]], items: list[Item], call: Call
+        self, run: Any, devices: dict[Any, list[Member]], items: list[Member], call: Call
     ) -> Any:
         if self.rule.schema.needs_all_tensors:
             listed = " and ".join(map(str, devices))

@@ -8,7 +8,7 @@ import torch
 from ..._types import Array
 from ..dense import as_real
 from ..distributed.dtensor import local
-from .groups import Group, Item, Member
+from .groups import Group, Member
 
 
 def _checksum(average: Array) -> int:
@@ -27,9 +27,9 @@ class UnstartedAverages(dict[Array, int]):
         self[param] = _checksum(average)
 
     def follow_weights(
-        self, groups: list[Group], state: dict[Any, Any], members: Iterable[Member | Item]
+        self, groups: list[Group], state: dict[Any, Any], members: Iterable[Member]
     ) -> None:
-        for _, group, param, *_ in members if self else ():
+        for _, group, param, _ in members if self else ():
             checksum = self.pop(param, None)
             average = state.get(param, {}).get("ema")
             # With a decay of 1, an average that was loaded rightly is still the first weight.
@@ -39,7 +39,7 @@ class UnstartedAverages(dict[Array, int]):
                     local(average).copy_(local(param.detach()))
                 self.add(param, average)
 
-    def start(self, groups: list[Group], state: dict[Any, Any], items: list[Item]) -> None:
+    def start(self, groups: list[Group], state: dict[Any, Any], items: list[Member]) -> None:
         """Before a step of those that have a gradient."""
         stepped = [item for item in items if item.grad is not None]
         self.follow_weights(groups, state, stepped)
