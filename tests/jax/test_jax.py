@@ -117,6 +117,11 @@ def muon_with(matrix, kernel=None):
             r"grads\['w'\] must have shape",
         ),
         (lambda _: apply_to(draw(0) | {"s": 1}), TypeError, r"grads\['s'\] must be float64"),
+        (
+            lambda _: oj.adaptive_grad_clip(0.1).update(draw(0), (), draw(0) | {"w": None}),
+            TypeError,
+            r"params\['w'\] must be float64.*got None",
+        ),
         (lambda _: apply_to(draw(0), mask={"x": True}), ValueError, "mask must be a prefix"),
         (lambda _: oj.adam(0.1, eps_root=-1), ValueError, "eps_root must be"),
         (lambda _: oj.lion(0.1, mu_dtype=jnp.float16), ValueError, "mu_dtype must be"),

@@ -300,6 +300,18 @@ def test_what_does_not_fit_is_refused(shape, options, message):
         oc.Muon([np.ones((6, 6)), np.ones(shape)], **options)
 
 
+@pytest.mark.parametrize(
+    ("name", "one", "many"),
+    [("split", 3, (2, 4)), ("ns_coefficients", (3, -4, 2), "polar_express")],
+)
+def test_a_groups_list_replaces_a_single_default_and_the_reverse(name, one, many):
+    for default, own in ((one, many), (many, one)):
+        (first,), (second,), grads = (random_arrays(seed, [(6, 4)], F64) for seed in (0, 0, 1))
+        oc.Muon([oc.Group(first, **{name: own})], **{name: default}).step(grads)
+        oc.Muon([second], **{name: own}).step(grads)
+        np.testing.assert_array_equal(first, second)
+
+
 def test_a_later_change_that_does_not_fit_changes_nothing(backend):
     params, grads = (backend.arrays(random_arrays(seed, [(5,), (6, 4)])) for seed in (0, 1))
     opt = oc.Muon(params)

@@ -103,8 +103,8 @@ def wide_dtype(*arrays: Array) -> Any:
 
 
 def floating(operation: str, name: str, value: Array) -> Array:
-    array = value if isinstance(value, jax.ShapeDtypeStruct) else jnp.asarray(value)
-    _core.require_floating(operation, name, array.dtype.name)
+    array = value if isinstance(value, jax.ShapeDtypeStruct | None) else jnp.asarray(value)
+    _core.require_floating(operation, name, "None" if array is None else array.dtype.name)
     return array
 
 
