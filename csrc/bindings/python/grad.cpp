@@ -149,9 +149,9 @@ py::tuple clip_layers(const py::object& root, const py::object& limit, const py:
   const LayerClipOptions options{read_scalar(grads.call, limit, {"global_l2_norm_clip"}),
                                  read_flag(grads.call.check(), uniform, {"uniform"})};
   std::vector<Result> counts(grads.tensors.size());
-  std::vector<std::int64_t*> addresses;
-  for (Result& count : counts)
-    addresses.push_back(as_count((count = grads.call.empty(DType::int64)).tensor));
+  std::vector<std::int64_t*> addresses(counts.size());
+  for (std::size_t i = 0; i < counts.size(); ++i)
+    addresses[i] = as_count((counts[i] = grads.call.empty(DType::int64)).tensor);
   const py::object sums = grads.fill(sum_layout, [&](auto out, const Context& context) {
     per_example_layer_norm_clip(grads.tensors, out, addresses, options, context);
   });
