@@ -62,7 +62,9 @@ struct FieldReader {
       is_list = is_list && py::len(given) > 0 && has_entries(given[py::int_(0)]);
     }
     if (!is_list) return (*this)(values.one);
-    for (const py::handle entry : entries(1, values.list.kCapacity, "list 1 to 16 entries")) {
+    constexpr std::size_t kMost = ShortList<T>::kCapacity;
+    static const std::string kWanted = "list 1 to " + std::to_string(kMost) + " entries";
+    for (const py::handle entry : entries(1, kMost, kWanted.c_str())) {
       T value{};
       of(entry)(value);
       values.list.push_back(value);

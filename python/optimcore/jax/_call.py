@@ -152,7 +152,8 @@ class Call:
     def _attributes(
         self, relay: tuple[int, int, int], are_shards: list[bool]
     ) -> tuple[list[float], list[int]]:
-        traced = [(g, *places) for g, group in enumerate(self.groups) for places in group.traced()]
+        packed = [group.packed() for group in self.groups]
+        traced = [(g, *places) for g, (_, own) in enumerate(packed) for places in own]
         integers = [*relay, self.writes_updates, self.measures, self.skips, len(traced)]
         integers += [*(n for triple in traced for n in triple), len(self.leaves)]
         for leaf, is_shard in zip(self.leaves, are_shards, strict=True):
@@ -160,7 +161,7 @@ class Call:
             whole = ([leaf.shape[k] for k in axes] or [math.prod(leaf.shape)]) if is_shard else []
             integers += leaf.position, self.groups.index(leaf.group), len(axes), *axes
             integers += len(whole), *whole
-        return [number for group in self.groups for number in group.packed()], integers
+        return [number for numbers, _ in packed for number in numbers], integers
 
 
 def _first_index(axes: Axes, leaf: Leaf) -> Array | None:

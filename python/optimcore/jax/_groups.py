@@ -59,13 +59,10 @@ class Group:
 
         return {name: constant(name, value) for name, value in self.options}
 
-    def packed(self) -> list[float]:
-        return self.schema.pack(self._values())[0]
-
-    def traced(self) -> list[tuple[int, int]]:
-        """For each traced number, its place in `packed` and its place in the vector."""
-        places = self.schema.pack(self._values())[1]
-        return [
+    def packed(self) -> tuple[list[float], list[tuple[int, int]]]:
+        """Its options as numbers, and each traced one's place among those and in the vector."""
+        numbers, places = self.schema.pack(self._values())
+        return numbers, [
             (places[name] + k, part.index)
             for name, value in self.options
             for k, part in enumerate(value if isinstance(value, tuple) else (value,))

@@ -3,7 +3,6 @@
 import warnings
 from typing import Self
 
-from ..interop import grad_scaler
 from ..optim.stepper import Stepper
 from . import running_clip
 from .hooks import GradientHooks
@@ -43,7 +42,7 @@ class InBackward:
         except BaseException:
             self.remove()
             raise
-        grad_scaler.watch(hooks)
+        hooks.scaled.watch()
         if clip == "running":  # A distributed checkpoint loads only the keys that are there.
             stepper.groups[0].setdefault(running_clip.HISTORY, [])
 
@@ -53,7 +52,7 @@ class InBackward:
             return
         with self._lock:
             self._hooks.in_backward = False
-            grad_scaler.WATCHERS.pop(self._hooks, None)
+            self._hooks.scaled.unwatch()
             if self._hooks.step is None:
                 self._hooks.refresh()
         self._optimizer = None

@@ -77,6 +77,7 @@ class GradientHooks:
         self.clip: Clip = None
         #: The step that backward has begun.
         self.step: EarlyStep | None = None
+        self.scaled = grad_scaler.ScaledPass()
         #: Those that a newer optimizer has taken over.
         self.given_up: set[int] = set()
         self._hooked: dict[int, _Hooked] = {}
@@ -226,8 +227,7 @@ class GradientHooks:
             self._side.join()
 
     def _start_step(self) -> None:
-        if grad_scaler.WATCHERS.get(self):
-            grad_scaler.watch(self)  # An error ends the pass before that is noted.
+        if self.scaled.take():
             self.require_no_scaler()
         self._stepper.require_ready()
         members = self.refresh()

@@ -109,20 +109,36 @@ def _single(number: Any) -> Any:
     return local(number).reshape(()) if torch.is_tensor(number) and number.numel() == 1 else number
 
 
-#: The hooks of the optimizers that step in backward. They must know that a pass is scaled before
-#: they move a weight, long before the scaler's `step`. torch has no way to ask, so `scale` is
-#: wrapped. It does nothing more while this is empty. A value is true during a scaled pass.
-WATCHERS: weakref.WeakKeyDictionary[object, bool] = weakref.WeakKeyDictionary()
+class ScaledPass:
+    """Tells whether the backward pass that is running came through a GradScaler's `scale`.
+
+    Stepping in backward must know that before it moves a weight, long before the scaler's `step`.
+    torch has no way to ask, so `scale` is wrapped. It does nothing more while no one is watching.
+    """
+
+    def __init__(self) -> None:
+        self._is_scaled = False
+
+    def watch(self) -> None:
+        _wrap_scale(torch.amp.GradScaler)
+        _WATCHING.add(self)
+
+    def unwatch(self) -> None:
+        _WATCHING.discard(self)
+
+    def take(self) -> bool:
+        """The answer, which is then forgotten."""
+        is_scaled, self._is_scaled = self._is_scaled, False
+        return is_scaled
 
 
-def watch(watcher: object) -> None:
-    _wrap_scale(torch.amp.GradScaler)
-    WATCHERS[watcher] = False
+_WATCHING: weakref.WeakSet[ScaledPass] = weakref.WeakSet()
 
 
 def _note_scaled_pass(_: Array) -> None:
-    WATCHERS.update(dict.fromkeys(WATCHERS, True))
-    at_end_of_backward(lambda: WATCHERS.update(dict.fromkeys(WATCHERS, False)))
+    for watcher in _WATCHING:
+        watcher._is_scaled = True
+        at_end_of_backward(watcher.take)
 
 
 def _wrap_scale(cls: Any) -> None:
@@ -136,7 +152,7 @@ def _wrap_scale(cls: Any) -> None:
     @functools.wraps(original)
     def scale(self: Any, outputs: Any) -> Any:
         scaled = original(self, outputs)
-        if WATCHERS and self.is_enabled():
+        if _WATCHING and self.is_enabled():
             for output in torch.utils._pytree.tree_leaves(scaled):
                 if torch.is_tensor(output) and output.requires_grad:
                     output.register_hook(_note_scaled_pass)
