@@ -1,5 +1,5 @@
 // Ways to reduce numbers. `absorb` takes a value into a total, which starts from zero, and
-// `combine` joins two totals. All work in double, where no square of a float32 leaves the range.
+// `combine` joins two totals. Totals are doubles, whose range holds the square of any float32.
 #pragma once
 
 #include "backend/scalars.h"

@@ -118,12 +118,12 @@ struct Factor {
   T fine;
 
   OPTIMCORE_DEVICE_INLINE void set(double factor) {
-    const double size = abs(factor);
-    const double shift = size != 0 && size < kTinyFactor ? kTinyFactor
-                         : size > 1 / kTinyFactor        ? 1 / kTinyFactor
-                                                         : 1;
-    coarse = shift;
-    fine = shift == 1 ? factor : factor / shift;
+    // Each thread of a GPU may run this, so it compares bits, and not doubles.
+    const std::uint64_t size = as_bits(factor) << 1;
+    const bool is_tiny = size != 0 && size < as_bits(kTinyFactor) << 1;
+    const bool is_huge = size > as_bits(1 / kTinyFactor) << 1;
+    coarse = is_tiny ? T(kTinyFactor) : is_huge ? T(1 / kTinyFactor) : T(1);
+    fine = is_tiny || is_huge ? factor / coarse : factor;
   }
   template <class V>
   OPTIMCORE_DEVICE_INLINE V times(V x) const {

@@ -5,6 +5,7 @@
 #include <new>
 
 #include "backend/cpu/process.h"
+#include "backend/cuda/gpu.h"
 #include "backend/cuda/host_memory.h"
 #include "core/backend.h"
 
@@ -23,28 +24,19 @@ class OutOfPinnedMemory : public std::bad_alloc {
   std::runtime_error message_;
 };
 
-}  // namespace
-
-// torch's and CUDA's own allocators round sizes up, by as much as a factor of two.
-std::shared_ptr<void> allocate_pinned(std::size_t bytes, Device gpu) {
-  const Context context;
-  const Backend on_gpu(gpu, context);
-  bytes = std::max<std::size_t>(bytes, 1);
-  // Linux grants more than it has, and kills the process when that is pinned. So this asks first.
-  if (const std::size_t available = cpu::available_memory(); bytes >= available) {
-    throw OutOfPinnedMemory(bytes, "the machine, or the container's memory limit, leaves " +
-                                       std::to_string(available >> 20) + " MiB");
-  }
+/// Pins pages of our own, as CUDA's allocator rounds sizes up and is slow to fault them in.
+[[maybe_unused]] std::shared_ptr<void> pin_new_pages(std::size_t bytes, [[maybe_unused]] Device gpu,
+                                                     const Backend& host) {
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED) throw OutOfPinnedMemory(bytes, "the system will not map that much");
   const auto unmap = [bytes](void* pages) { munmap(pages, bytes); };
   std::unique_ptr<void, decltype(unmap)> pages(data, unmap);
-  if constexpr (cuda::kBuilt) {
 #ifdef MADV_DONTFORK
-    madvise(data, bytes, MADV_DONTFORK);  // Or each worker of a data loader would get a copy.
+  madvise(data, bytes, MADV_DONTFORK);  // Or each worker of a data loader would get a copy.
 #endif
-    ask_for_huge_pages(data, bytes);
-    Backend(Device::cpu(), context).fill_zero(data, bytes);  // Pinning would fault on one thread.
+  ask_for_huge_pages(data, bytes);
+  host.fill_zero(data, bytes);  // Pinning would fault on one thread.
+  if constexpr (cuda::kBuilt) {
     if (cuda::pin(data, bytes)) {
       return {pages.release(), [=](void* held) {
                 if (cuda::unpin(held, gpu.index())) unmap(held);
@@ -52,6 +44,29 @@ std::shared_ptr<void> allocate_pinned(std::size_t bytes, Device gpu) {
     }
   }
   throw OutOfPinnedMemory(bytes, "the system will not lock that much");
+}
+
+}  // namespace
+
+std::shared_ptr<void> allocate_pinned(std::size_t bytes, Device gpu) {
+  const Context context;
+  const Backend on_gpu(gpu, context), host(Device::cpu(), context);
+  bytes = std::max<std::size_t>(bytes, 1);
+  // Linux grants more than it has, and kills the process when that is pinned. So this asks first.
+  if (const std::size_t available = cpu::available_memory(); bytes >= available) {
+    throw OutOfPinnedMemory(bytes, "the machine, or the container's memory limit, leaves " +
+                                       std::to_string(available >> 20) + " MiB");
+  }
+  if constexpr (cuda::kBuilt) {
+    if (cuda::current_gpu().uses_host_addresses) return pin_new_pages(bytes, gpu, host);
+    if (std::shared_ptr<void> memory = cuda::allocate_on_host(bytes, gpu.index())) {
+      host.fill_zero(memory.get(), bytes);
+      return memory;
+    }
+  }
+  throw OutOfPinnedMemory(bytes,
+                          "the driver will not lock that much, and under WSL2 Windows sets "
+                          "a limit well below the machine's memory");
 }
 
 bool is_pinned([[maybe_unused]] const Tensor& tensor) {

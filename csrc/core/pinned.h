@@ -7,7 +7,7 @@
 
 namespace optimcore::detail {
 
-/// Zeros, in whole pages and no more. Throws a std::bad_alloc that says what ran out.
+/// Zeros. Throws a std::bad_alloc that says what ran out.
 std::shared_ptr<void> allocate_pinned(std::size_t bytes, Device gpu);
 
 /// Whether the tensor lies in pinned host memory, whichever device it is said to be on.

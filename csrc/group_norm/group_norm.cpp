@@ -64,7 +64,7 @@ class Preparation {
 
     Executor executor(check.device(), context_);
     const bool on_cuda = executor.on_cuda(
-        [&]<class Stream>(Stream) { tile_for_cuda(tiling, pass.entry, cuda::has_clusters()); });
+        [&]<class Stream>(Stream) { tile_for_cuda(tiling, pass.entry, cuda::tiling_limits()); });
     if (!on_cuda) tile_for_cpu(tiling);
     Executor::check_chunk_count(tiling.samples * tiling.tiles_per_sample());
     if (pass.entry.strides_at != 0) executor.stage(pass.stride_table, work.stride_table);

@@ -28,8 +28,11 @@ constexpr int64_t kLargeInput = 8 << 20;
 constexpr int64_t kClusteredSlab = 32768;
 /// Channels last: clusters pay from this many bytes, when the input no longer fits the L2 cache.
 constexpr int64_t kClusteredBytes = 64 << 20;
-/// An input of up to this many bytes, about half of the L2 cache, is prefetched whole.
-constexpr int64_t kPrefetchedBytes = 24 << 20;
+
+/// An input of up to about half the L2 cache is prefetched whole.
+bool is_prefetched(int64_t bytes, const TilingLimits& gpu) {
+  return bytes <= gpu.l2_bytes / 25 * 12;
+}
 
 /// Even slabs of at most `most` channels, each a multiple of `multiple`.
 int even_slab(const GroupTiling& t, int most, int multiple) {
@@ -132,13 +135,14 @@ void cut_for_clusters(GroupTiling& t, const TensorEntry<kGroupNormOperands>& ent
 }
 
 /// Whether tiles are to be staged in shared memory. If so it cuts them.
-bool cut_for_staging(GroupTiling& t, const TensorEntry<kGroupNormOperands>& entry) {
+bool cut_for_staging(GroupTiling& t, const TensorEntry<kGroupNormOperands>& entry,
+                     const TilingLimits& gpu) {
   const int size = size_of(entry.dtype[kInput]);
   const bool backward = entry.data[kUpstream] != nullptr;
   if (entry.count == 0 || !is_aligned(entry) ||
       (t.channels_last ? t.channels : t.positions) * size % kPieceBytes != 0)
     return false;
-  const auto cut = staged_cut(t, size, backward, entry.count * size <= kPrefetchedBytes);
+  const auto cut = staged_cut(t, size, backward, is_prefetched(entry.count * size, gpu));
   if (!cut) return false;
   t.slab_channels = static_cast<int>(cut->slab);
   cut_spans(t, cut->spans);
@@ -191,17 +195,17 @@ void tile_for_cpu(GroupTiling& t) {
 }
 
 void tile_for_cuda(GroupTiling& t, const TensorEntry<kGroupNormOperands>& entry,
-                   bool has_clusters) {
+                   const TilingLimits& gpu) {
   t.width = width_for(t, entry);
-  const bool may_cluster = has_clusters && t.width > 1 && entry.data[kOutput] != nullptr;
-  if (!may_cluster || !cut_for_staging(t, entry)) {
+  const bool may_cluster = gpu.has_clusters && t.width > 1 && entry.data[kOutput] != nullptr;
+  if (!may_cluster || !cut_for_staging(t, entry, gpu)) {
     cut_for_blocks(t, entry);
     if (may_cluster) cut_for_clusters(t, entry);
   }
   count_tiles(t);
   form_teams(t);
   const int64_t bytes = entry.count * size_of(entry.dtype[kInput]);
-  if (bytes == 0 || bytes > kPrefetchedBytes || (t.max_partials > 1 && t.staged == 0)) return;
+  if (bytes == 0 || !is_prefetched(bytes, gpu) || (t.max_partials > 1 && t.staged == 0)) return;
   if (entry.data[kUpstream] == nullptr)
     t.prefetched = entry.count / (t.samples * t.tiles_per_sample());
   // Narrow slabs that are read twice are slower under dependent launch.

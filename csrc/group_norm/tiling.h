@@ -5,9 +5,14 @@
 
 namespace optimcore::detail {
 
+struct TilingLimits {
+  bool has_clusters;
+  std::int64_t l2_bytes;
+};
+
 /// These complete `tiling`, whose shape and layout are set.
 void tile_for_cpu(GroupTiling& tiling);
 void tile_for_cuda(GroupTiling& tiling, const TensorEntry<kGroupNormOperands>& entry,
-                   bool has_clusters);
+                   const TilingLimits& gpu);
 
 }  // namespace optimcore::detail

@@ -19,6 +19,7 @@ class TrustRatioStages final : public RuleTables<Rule> {
 
   void plan(Executor& executor, const StepInputs& inputs) override {
     this->plan_coefficients(executor, inputs);
+    executor.on_cuda([&](auto /*stream*/) { scratch_.capacity = cuda::on_chip_capacity<Rule>(); });
     is_tracked_ = inputs.tracker.is_on();
     inputs.tracker.follow(second_.tallies, any_compressed()
                                                ? plan_passes<CompressedFor<Rule>>(executor)
@@ -38,7 +39,7 @@ class TrustRatioStages final : public RuleTables<Rule> {
   /// too are taken only in a whole pass.
   bool takes_whole_passes(const Executor& executor) const {
     return is_tracked_ || executor.communicator().has_shards() ||
-           (executor.is_cuda() && any_compressed());
+           (executor.is_cuda() && (any_compressed() || scratch_.capacity == 0));
   }
 
   /// Returns the chunks of the second.
@@ -49,7 +50,7 @@ class TrustRatioStages final : public RuleTables<Rule> {
     executor.reserve(ratios_, list.entries.size());
     std::int64_t fused = -1;  // Tensors up to this size take both passes at once.
     const bool on_chip = !takes_whole_passes(executor) && executor.on_cuda([&](auto /*stream*/) {
-      fused = scratch_.capacity = cuda::on_chip_capacity<Rule>();
+      fused = scratch_.capacity;
       executor.reserve(this->prepare_.counters, 1 + list.entries.size());
       executor.reserve(scratch_.deferred, first_.chunk_count);
     });

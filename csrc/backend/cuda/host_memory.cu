@@ -55,29 +55,40 @@ class Pipeline final : public CopyPipeline {
   std::array<Event, kBuffers> emptied_;
 };
 
-}  // namespace
-
-bool pin(void* data, std::size_t bytes) {
-  const cudaError_t result =
-      cudaHostRegister(data, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped);
-  if (result == cudaErrorMemoryAllocation || result == cudaErrorOperatingSystem) {
-    cudaGetLastError();
-    return false;
+/// False if the system will not lock that much. Other failures throw.
+bool has_room(cudaError_t result) {
+  if (result != cudaErrorMemoryAllocation && result != cudaErrorOperatingSystem) {
+    check(result);
+    return true;
   }
-  check(result);
-  if (is_pinned(data)) return true;
-  cudaHostUnregister(data);
-  throw DeviceError("offload needs a GPU that can use the host's addresses, which this one cannot");
+  cudaGetLastError();
+  return false;
 }
 
-bool unpin(void* data, int device) noexcept {
+/// Waits for the device, and then hands `data` to `free`.
+bool release(cudaError_t (*free)(void*), void* data, int device) noexcept {
   int previous = device;
-  const bool done =
-      cudaGetDevice(&previous) == cudaSuccess && cudaSetDevice(device) == cudaSuccess &&
-      cudaDeviceSynchronize() == cudaSuccess && cudaHostUnregister(data) == cudaSuccess;
+  const bool done = cudaGetDevice(&previous) == cudaSuccess &&
+                    cudaSetDevice(device) == cudaSuccess &&
+                    cudaDeviceSynchronize() == cudaSuccess && free(data) == cudaSuccess;
   if (previous != device) restore_device(previous);
   cudaGetLastError();
   return done;
+}
+
+}  // namespace
+
+bool pin(void* data, std::size_t bytes) {
+  return has_room(cudaHostRegister(data, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped));
+}
+
+bool unpin(void* data, int device) noexcept { return release(cudaHostUnregister, data, device); }
+
+std::shared_ptr<void> allocate_on_host(std::size_t bytes, int device) {
+  void* data = nullptr;
+  if (!has_room(cudaHostAlloc(&data, bytes, cudaHostAllocPortable | cudaHostAllocMapped)))
+    return {};
+  return {data, [device](void* held) { release(cudaFreeHost, held, device); }};
 }
 
 bool is_pinned(const void* data) {

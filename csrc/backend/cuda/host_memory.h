@@ -8,10 +8,13 @@
 
 namespace optimcore::detail::cuda {
 
-/// Pins whole pages for all GPUs. False if the system will not lock that much.
+/// Pins whole pages, for GPUs that `uses_host_addresses` (gpu.h). False if the system will not lock
+/// that much.
 bool pin(void* data, std::size_t bytes);
 /// Waits for the device first. False if the memory may still be in use, as in a forked child.
 bool unpin(void* data, int device) noexcept;
+/// For any GPU. It is not zeroed, and null if the system will not lock that much.
+std::shared_ptr<void> allocate_on_host(std::size_t bytes, int device);
 bool is_pinned(const void* data);
 
 struct StagedCopy {

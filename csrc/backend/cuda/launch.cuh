@@ -9,6 +9,7 @@
 #include <string>
 #include <type_traits>
 
+#include "backend/cuda/gpu.h"
 #include "backend/cuda/tuning.h"
 #include "optimcore/errors.h"
 
@@ -21,6 +22,11 @@ inline void check(cudaError_t result) {
     throw DeviceError(
         "CUDA: this build has no code for this GPU. Build again with CUDAARCHS set to its compute "
         "capability, such as 70, and an nvcc that supports it");
+  }
+  if (result == cudaErrorUnsupportedPtxVersion) {
+    throw DeviceError(
+        "CUDA: this build has only PTX for this GPU, and the driver is too old to compile it. "
+        "Update the driver, or build again with CUDAARCHS set to the GPU's compute capability");
   }
   throw DeviceError(std::string("CUDA: ") + cudaGetErrorString(result));
 }
@@ -35,6 +41,12 @@ struct Grid {
   unsigned cluster = 1;  ///< This many neighbouring blocks form a cluster.
   unsigned threads = kThreads;
 };
+
+/// Throws if a test has imposed limits (gpu.h), and this launch exceeds them.
+void check_limits(const void* kernel, const Grid& grid);
+
+/// How many blocks of `kThreads` one multiprocessor runs at once.
+int resident_blocks(const void* kernel, std::size_t shared_bytes);
 
 /// Waits for the launch before this one, and lets the one after it start.
 __device__ inline void await_previous_grid() {
@@ -61,12 +73,15 @@ Capabilities capabilities_of(Kernel kernel) {
   int driver = 0;
   check(cudaDriverGetVersion(&driver));
   // Graphs can hold dependent launches since CUDA 12.3. Clusters have been measured only on Hopper.
-  return known[device] = {std::min(driver, CUDART_VERSION) >= 12030 && attributes.ptxVersion >= 90,
-                          attributes.ptxVersion == 90 && attributes.binaryVersion == 90};
+  const int major = current_gpu().major;
+  return known[device] = {
+             std::min(driver, CUDART_VERSION) >= 12030 && major >= 9 && attributes.ptxVersion >= 90,
+             major == 9 && attributes.ptxVersion == 90};
 }
 
 template <class... Args>
 void launch(void (*kernel)(Args...), Grid grid, const std::type_identity_t<Args>&... args) {
+  check_limits(reinterpret_cast<const void*>(kernel), grid);
   std::array<const void*, sizeof...(Args)> pointers = {&args...};
   std::array<cudaLaunchAttribute, 2> attributes{};
   unsigned count = 0;

@@ -22,9 +22,9 @@ OPTIMCORE_DEVICE_INLINE bool reduce_chunk(const K& kernel, const Pass<K::kOperan
   const std::uint32_t chunks = pass.first_chunk[entry + 1] - first;
   double* per_entry = sums.per_entry + std::size_t{entry} * K::kSums;
   double* out = chunks == 1 ? per_entry : sums.per_chunk + std::size_t{chunk} * K::kSums;
+  totals = block_reduce<Reducer>(totals_of(mine));
 #pragma unroll
   for (int k = 0; k < K::kSums; ++k) {
-    totals[k] = block_reduce<Reducer>(mine[k].total);
     if (threadIdx.x == 0) out[k] = totals[k];
   }
   if (chunks == 1) return true;

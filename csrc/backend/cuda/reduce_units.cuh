@@ -41,11 +41,12 @@ struct TileReducer {
         kernel(At{operands, pass.tiles.stride_table, {index(row, column), span, column, span, end}},
                constants, sums);
       }
-      Totals totals;
+      Totals totals = totals_of(sums);
+      if (teams == 1) {
+        totals = block_reduce<Reducer>(totals);
+      } else {
 #pragma unroll
-      for (int k = 0; k < K::kSums; ++k) {
-        totals[k] = teams == 1 ? block_reduce<Reducer>(sums[k].total)
-                               : warp_reduce<Reducer>(sums[k].total, team_size);
+        for (int k = 0; k < K::kSums; ++k) totals[k] = warp_reduce<Reducer>(totals[k], team_size);
       }
       if (member == 0 && row < tile.rows) deliver(tile.corner.row + row, totals);
     }
@@ -69,7 +70,7 @@ struct TileReducer {
       for (int k = 0; k < K::kSums; ++k) {
 #pragma unroll
         for (int i = 0; i < At::kWidth; ++i)
-          shared[k][threadIdx.x * At::kWidth + i] = sums[k].totals[i];
+          shared[k][threadIdx.x * At::kWidth + i] = sums[k].places[i].total();
       }
       __syncthreads();
 #pragma unroll 1

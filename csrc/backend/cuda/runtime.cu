@@ -100,6 +100,7 @@ std::optional<std::uint64_t> identity_unless_capturing(void* stream) {
 }
 
 std::shared_ptr<void> allocate_in_order(std::size_t bytes, void* stream) {
+  if (!current_gpu().has_memory_pools) return allocate(bytes);  // Freeing that waits for the GPU.
   void* data = nullptr;
   check_allocation(cudaMallocAsync(&data, bytes, as_stream(stream)));
   return {data, [stream](void* held) { cudaFreeAsync(held, as_stream(stream)); }};
@@ -129,5 +130,7 @@ void fill_zero(void* data, std::size_t bytes, void* stream) {
 }
 
 void synchronize(void* stream) { check(cudaStreamSynchronize(as_stream(stream))); }
+
+void synchronize_device() { check(cudaDeviceSynchronize()); }
 
 }  // namespace optimcore::detail::cuda

@@ -37,5 +37,6 @@ void upload(void* to, const void* from, std::size_t bytes, void* stream);
 void copy(void* to, const void* from, std::size_t bytes, void* stream);
 void fill_zero(void* data, std::size_t bytes, void* stream);
 void synchronize(void* stream);
+void synchronize_device();
 
 }  // namespace optimcore::detail::cuda

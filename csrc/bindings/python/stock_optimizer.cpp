@@ -68,7 +68,10 @@ class StockOptimizer : public EngineAdapter {
       own.workspace = &scalar_workspace_;
       step.scalars.around(own, options.skip_if.has_value(),
                           [&] { engine.step(call.check(), options, context); });
-      if (step.is_paged) finish_transfers(call.device(), context);
+      if (!step.is_paged || is_captured) return;
+      // Under WSL2 the host must not touch managed memory while any kernel runs, on any stream.
+      const detail::Backend backend(call.device(), context);
+      backend.on_cuda([](auto /*stream*/) { detail::cuda::synchronize_device(); });
     });
     step.scalars.write_back();
     return py::none();

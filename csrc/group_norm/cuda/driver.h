@@ -2,11 +2,12 @@
 #pragma once
 
 #include "group_norm/kernels.h"
+#include "group_norm/tiling.h"
 
 namespace optimcore::detail::cuda {
 
-/// Whether its blocks can form clusters on the current device.
-bool has_clusters();
+/// Of the current device.
+TilingLimits tiling_limits();
 
 /// `Direction` is GroupNormForward or GroupNormBackward.
 template <class Direction>

@@ -2,7 +2,10 @@
 
 namespace optimcore::detail::cuda {
 
-bool has_clusters() { return capabilities_of(reduce_partials<GroupNormForward>).clusters; }
+TilingLimits tiling_limits() {
+  return {capabilities_of(reduce_partials<GroupNormForward>).clusters,
+          static_cast<std::int64_t>(current_gpu().l2_bytes)};
+}
 
 template void group_norm(GroupNormForward, void*);
 

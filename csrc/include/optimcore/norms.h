@@ -1,5 +1,5 @@
 // Norms. Results are float32 or float64 tensors on the inputs' device, and share no memory with
-// them. Sums are taken in double, in an order that does not depend on the number of threads.
+// them. Sums are within 1e-6 of the exact ones, and do not depend on the number of threads.
 #pragma once
 
 #include <span>

@@ -32,9 +32,7 @@ void choose_tiles(Stack& s, const TensorEntry<kPair>& grad, Device device) {
   s.tile_rows = kCpuTileRows;
   s.tile_columns = kLanewiseTotals;
   if (device.is_cuda()) {
-    // The width of the accesses that `with_access` will choose.
-    const bool has_vectors = grad.dense && s.columns % cuda::kVector == 0;
-    const int each = kTileVectors * (has_vectors ? 16 / size_of(compute_dtype(grad.dtype[0])) : 1);
+    const int each = tile_columns_each(grad.dtype[0] == DType::float64);
     const auto wanted = static_cast<unsigned>(at_most(ceil_div(s.columns, each), 32));
     const int team = static_cast<int>(std::bit_ceil(wanted));
     s.team_shift = std::countr_zero(std::bit_ceil(wanted));

@@ -95,21 +95,19 @@ std::int64_t on_chip_capacity() {
   int device = 0;
   check(cudaGetDevice(&device));
   if (const auto found = known.find(device); found != known.end()) return found->second;
-  int processors = 0;
-  int blocks = 0;
   const auto kernel = advance_and_finish<Rule>;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kTileBytes));
-  check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device));
-  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, kThreads, kTileBytes));
-  // Some blocks must be free to stream while the others wait.
-  return known[device] = std::int64_t{processors * blocks * 7 / 8} * kTile;
+  const int blocks = resident_blocks(reinterpret_cast<const void*>(kernel), kTileBytes);
+  // Some blocks must be free to stream while the others wait, and a lone one cannot hide latency.
+  const int waiting = blocks > 1 ? current_gpu().processors * blocks * 7 / 8 : 0;
+  return known[device] = std::int64_t{waiting} * kTile;
 }
 
 template <class Rule>
 void step_on_chip(const TrustStep<Rule>& step, const OnChipScratch& scratch, void* stream) {
   const std::uint32_t chunks = step.pass.chunk_count;
   launch(advance_and_finish<Rule>, {chunks, stream, kTileBytes}, step, scratch);
-  if (chunks == step.pass.entry_count || scratch.capacity == 0) return;  // Nobody waited.
+  if (chunks == step.pass.entry_count) return;  // Nobody waited.
   const auto blocks =
       static_cast<unsigned>(std::min<std::int64_t>(chunks, scratch.capacity / kTile));
   launch(finish_deferred<Rule>, {blocks, stream}, step, scratch);

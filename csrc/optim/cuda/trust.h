@@ -20,7 +20,7 @@ struct OnChipScratch {
   std::int64_t capacity;  ///< The elements of the largest tensor that may wait on chip.
 };
 
-/// Of the current device.
+/// Of the current device. It is zero where tiles would leave too few blocks running, as on sm_75.
 template <class Rule>
 std::int64_t on_chip_capacity();
 

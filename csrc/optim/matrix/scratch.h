@@ -10,8 +10,8 @@ namespace optimcore::detail {
 /// Without memory, it only counts bytes.
 class Scratch {
  public:
-  /// A cache line of the GPU.
-  static constexpr std::size_t kAlignment = 128;
+  /// cuBLASLt assumes this much when it chooses a kernel.
+  static constexpr std::size_t kAlignment = 256;
 
   explicit Scratch(Device device, char* memory = nullptr) : device_(device), memory_(memory) {}
 

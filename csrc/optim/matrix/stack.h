@@ -17,6 +17,7 @@ inline constexpr std::int64_t kTinySide = 16;
 
 /// CUDA: each thread of a tile takes this many vectors of a row.
 inline constexpr int kTileVectors = 2;
+constexpr int tile_columns_each(bool is_double) { return kTileVectors * (is_double ? 2 : 4); }
 
 struct Stack {
   void* row_variances;  ///< Null for a vector. These two have the dtype that it is computed in.

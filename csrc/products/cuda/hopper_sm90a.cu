@@ -57,11 +57,10 @@ void add_problem(Problems& problems, Problem& p, const Product& product) {
 /// How many of the kernel's clusters the current device runs at once: none unless it is a Hopper.
 int resident_clusters() {
   thread_local std::map<int, int> known;
-  int device = 0, major = 0, clusters = 0;
+  int device = 0, clusters = 0;
   check(cudaGetDevice(&device));
   if (const auto found = known.find(device); found != known.end()) return found->second;
-  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
-  if (major == 9) {
+  if (current_gpu().major == 9) {
     check(cudaFuncSetAttribute(multiply_tiles, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                kSharedBytes));
     cudaLaunchAttribute size{.id = cudaLaunchAttributeClusterDimension};
