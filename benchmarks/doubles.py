@@ -52,7 +52,7 @@ def counts_in(report: str) -> Iterator[int]:
         elif row[:1] == ["Address"]:
             columns = row
         elif len(row) == len(columns) > 2 and _FLOAT64.search(row[columns.index("Source")]):
-            total += int(row[columns.index("Instructions Executed")])
+            total += int(row[-1])
 
 
 def main() -> None:
@@ -60,8 +60,8 @@ def main() -> None:
     parser.add_argument("--profiled", action="store_true", help=argparse.SUPPRESS)
     if parser.parse_args().profiled:
         return run_under_profiler()
-    ncu = "ncu --csv --page source --print-source sass --section SourceCounters"
-    ncu += " --profile-from-start off --clock-control none"
+    ncu = "ncu --csv --page source --print-source sass --metrics inst_executed"
+    ncu += " --profile-from-start off --clock-control none --cache-control none"
     command = [*ncu.split(), sys.executable, "-m", "benchmarks.doubles", "--profiled"]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode != 0:

@@ -43,8 +43,8 @@ class CompensatedSum {
  private:
   /// How far the sum may stray from its anchor, as a share of the power of two.
   static constexpr float kRoom = 0.25F;
-  /// A new anchor leaves room for 64 to 128 times the terms so far.
-  static constexpr float kHeadroom = 512;
+  /// A new anchor leaves room for 8 to 16 times the terms so far. More would cost accuracy.
+  static constexpr float kHeadroom = 64;
 
   static OPTIMCORE_DEVICE_INLINE float with_fraction(float x, std::uint32_t fraction) {
     const auto exponent = __builtin_bit_cast(std::uint32_t, x) & 0x7F800000U;
