@@ -6,6 +6,7 @@ bfloat16 tensor, and takes an instruction as 32 operations however few of a warp
 
 import argparse
 import csv
+import itertools
 import re
 import subprocess
 import sys
@@ -44,15 +45,14 @@ def run_under_profiler() -> None:
 
 def counts_in(report: str) -> Iterator[int]:
     """The float64 instructions of each operation, from ncu's tables of machine code."""
-    total, columns = 0, list[str]()
-    for row in csv.reader(report.splitlines()):
-        if row[:1] == ["Kernel Name"] and _SEPARATOR in row[1]:
+    total = 0
+    # ncu prints some tables twice in a row.
+    for table, _ in itertools.groupby(report.split('"Kernel Name",')[1:]):
+        (name, *_), _header, *rows = csv.reader(table.splitlines())
+        total += sum(int(row[2]) for row in rows if len(row) == 3 and _FLOAT64.search(row[1]))
+        if _SEPARATOR in name:
             yield total
             total = 0
-        elif row[:1] == ["Address"]:
-            columns = row
-        elif len(row) == len(columns) > 2 and _FLOAT64.search(row[columns.index("Source")]):
-            total += int(row[-1])
 
 
 def main() -> None:

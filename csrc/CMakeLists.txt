@@ -66,6 +66,10 @@ if(OPTIMCORE_WITH_CUDA)
   set_target_properties(optimcore PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY None
                                              CUDA_RESOLVE_DEVICE_SYMBOLS OFF LINKER_LANGUAGE CXX)
   target_link_libraries(optimcore PRIVATE CUDA::cudart_static)
+  # The interpreter's switch should be one jump. Older compilers compare, which is slower.
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+    set_source_files_properties(optim/program/cuda/kernels.cu PROPERTIES COMPILE_OPTIONS --jump-table-density=20)
+  endif()
   # float32 division and square root are good to 2 ulp, and have no slow path for tiny values.
   target_compile_options(optimcore_private INTERFACE
     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--fmad=false;--prec-div=false;--prec-sqrt=false;-Xfatbin=-compress-all>")

@@ -7,7 +7,7 @@
 
 namespace optimcore::detail {
 
-/// Doubles to add up, in place, over the ranks among which these `axes` of a parameter are cut.
+/// Numbers to add up, in place, over the ranks among which these `axes` of a parameter are cut.
 struct PartialSums {
   std::uint32_t position;
   std::uint64_t axes;  ///< A bit for each.
@@ -41,6 +41,8 @@ class Communicator {
   /// Combines each tensor's totals over its shards, in place and in the order of the call's stream.
   virtual void all_reduce(const Totals& totals, Scope scope) = 0;
   virtual void add_up(std::span<const PartialSums> /*sums*/) {}
+  /// The same with the largest value in place of the sum, or NaN if any rank has that.
+  virtual void take_maxima(std::span<const PartialSums> /*values*/) {}
 
   // A transfer starts after the stream's work so far and after all earlier transfers, and runs
   // beside whatever comes next. Buffers are vectors of bytes.

@@ -229,7 +229,7 @@ void Engine::make_plan(Checker& check, const StepOptions& options, const Task& t
       // The norm reads a gradient as the rule does, which fixes the order of its sum.
       gradients_.entries.back().dense = rule.stages->add(
           {check, position, group, weight, grad, update ? &*update : nullptr, *param.slots, state,
-           param.placement_.get(), offloads && is_pinned(grad)});
+           param.placement_.get(), declarations_[group]->state, offloads && is_pinned(grad)});
     }
   }
   group_statistics_.clear();

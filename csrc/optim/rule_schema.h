@@ -61,6 +61,11 @@ struct FieldCollector {
   void operator()(const char* name, const std::optional<bool>& value) {
     add(name, Field::Type::optional_flag, &value);
   }
+  void operator()(const char* name, const OptionValue& value, Range range, bool is_static) {
+    Field& field = add(name, Field::Type::option_value, &value);
+    field.range = range;
+    field.is_static = is_static;
+  }
 
  private:
   std::size_t offset_of(const void* member) const {
@@ -76,12 +81,9 @@ struct FieldCollector {
   }
 };
 
-template <class Rule>
-std::vector<Field> fields_of() {
-  const typename Rule::Options o;
-  FieldCollector field{&o};
-  field("lr", o.lr, Rule::kLearningRates);
-  Rule::fields(o, field);
+/// The options that every rule has after its own.
+template <class Options>
+void collect_common_fields(const Options& o, FieldCollector& field) {
   field("maximize", o.maximize);
   field("weight_update", o.storage.weight_update, std::array{"master", "stochastic", "nearest"});
   field("state_dtype", o.storage.state_dtype, std::array{"float32", "bfloat16", "int8"},
@@ -89,8 +91,24 @@ std::vector<Field> fields_of() {
   field("ema_decay", o.storage.ema_decay, kFraction);
   // To the core "all" is "state". Moving gradients is up to the front end.
   field("offload", o.storage.offload, std::array{"none", "state", "all"}, NoneIsFirst{});
+}
+
+template <class Rule>
+std::vector<Field> fields_of() {
+  const typename Rule::Options o;
+  FieldCollector field{&o};
+  field("lr", o.lr, Rule::kLearningRates);
+  Rule::fields(o, field);
+  collect_common_fields(o, field);
   if constexpr (HasOptaxForm<typename Rule::Options>) o.optax.fields(field);
   return field.fields;
+}
+
+inline void declare_storage(const Storage& storage, StateDeclaration& out) {
+  out.weight_update = storage.weight_update;
+  out.first_moment_dtype = out.state_dtype = storage.state_dtype;
+  out.has_average = storage.ema_decay.has_value();
+  out.offloads = storage.offload != Offload::none;
 }
 
 template <class Rule>
@@ -103,17 +121,14 @@ void declare_state(const Hyperparameters& group, StateDeclaration& out) {
   out.moments.assign(moments.begin(), moments.end());
   out.statistics.assign(statistics.begin(), statistics.end());
   out.group_statistics.assign(group_statistics.begin(), group_statistics.end());
-  out.weight_update = o.storage.weight_update;
-  out.state_dtype = o.storage.state_dtype;
-  out.first_moment_dtype = out.state_dtype;
+  out.traced = nullptr;
+  declare_storage(o.storage, out);
   if constexpr (HasOptaxForm<typename Rule::Options>) {
     using enum OptaxForm::FirstMoment;
     if (o.optax.mu_dtype != as_state)
       out.first_moment_dtype =
           o.optax.mu_dtype == float32 ? StateDType::float32 : StateDType::bfloat16;
   }
-  out.has_average = o.storage.ema_decay.has_value();
-  out.offloads = o.storage.offload != Offload::none;
   out.uses_count = Rule::kUsesCount;
   out.least_rank = Rule::least_rank(o);
 }
@@ -142,7 +157,7 @@ const Schema& make_schema() {
   static const Schema kSchema = with_fallback<Rule>(
       {.name = Rule::name,
        .fields = fields_of<Rule>(),
-       .needs_whole_tensors = RuleStages::kNeedsWholeTensors,
+       .always_needs_whole_tensors = RuleStages::kNeedsWholeTensors,
        .needs_all_tensors = Rule::kNeedsAllTensors,
        .has_group_state = kGroupStatisticCount<Rule> > 0,
        .shared_options = {Rule::kSharedOptions.begin(), Rule::kSharedOptions.end()},

@@ -36,13 +36,10 @@ class RuleTables : public Stages {
 
   bool add(const ParameterTensors& param) override {
     add_blank_metadata();
-    typename TensorList<kOperands>::Operands operands = {&param.weight, &param.grad};
-    operands[kUpdate<Rule>] = param.update;
     CompressedMetadata<Rule>& stored = compressed_.back();
     for (std::size_t k = 0; k < param.slots.size(); ++k) {
       const StateSlot& slot = param.slots[k];
       const Tensor& tensor = param.state[k];
-      if (const int operand = operand_of(slot); operand >= 0) operands[operand] = &tensor;
       switch (slot.role) {
         case Role::count:
           params_.back() = {static_cast<std::int64_t*>(tensor.data), param.group};
@@ -59,7 +56,7 @@ class RuleTables : public Stages {
           break;
       }
     }
-    list_.add(operands);
+    list_.add(operands_of(param));
     ++active_count_;
     if (is_compressed(list_.entries.size() - 1)) {
       const ElementIndices indices =
@@ -83,6 +80,16 @@ class RuleTables : public Stages {
  protected:
   static constexpr int kOperands = kStepOperands<Rule>;
 
+  static auto operands_of(const ParameterTensors& param) {
+    typename TensorList<kOperands>::Operands operands = {&param.weight, &param.grad};
+    operands[kUpdate<Rule>] = param.update;
+    for (std::size_t k = 0; k < param.slots.size(); ++k) {
+      if (const int operand = operand_of(param.slots[k]); operand >= 0)
+        operands[operand] = &param.state[k];
+    }
+    return operands;
+  }
+
   bool is_active(std::size_t entry) const { return params_[entry].count != nullptr; }
 
   /// Whether an active entry needs the `Compressed` policy.
@@ -99,7 +106,7 @@ class RuleTables : public Stages {
     groups_.assign(inputs.groups.size(), {});
     may_flush_ = true;
     for (std::size_t g = 0; g < groups_.size(); ++g) {
-      if (std::string_view(inputs.groups[g].schema().name) != Named::name) continue;
+      if (!is_schema_of<Named>(inputs.groups[g].schema())) continue;
       groups_[g] = inputs.groups[g].as<typename Named::Options>();
       may_flush_ = may_flush_ && least_denominator(groups_[g]) >= kSmallestEpsForFlushing;
     }
@@ -151,6 +158,15 @@ class RuleTables : public Stages {
   std::vector<typename Rule::Options> groups_;  ///< Another rule's groups have the defaults here.
 
  private:
+  template <class Named>
+  static bool is_schema_of(const Schema& schema) {
+    if constexpr (requires { Named::kIsTraced; }) {
+      return schema.is_traced;
+    } else {
+      return !schema.is_traced && std::string_view(schema.name) == Named::name;
+    }
+  }
+
   static double least_denominator([[maybe_unused]] const typename Rule::Options& o) {
     if constexpr (requires { Rule::least_denominator(o); }) {
       return Rule::least_denominator(o);

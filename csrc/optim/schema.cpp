@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "optim/program/traced_schema.h"
 #include "optim/rules/list.h"
 
 namespace optimcore::detail {
@@ -34,6 +35,9 @@ struct FieldCheck {
   void operator()(OneOrList<T> values) const {
     (*this)(values.one);
     for (const T& value : values.list) (*this)(value);
+  }
+  void operator()(const OptionValue& value) const {
+    for (int k = 0; k < value.count(); ++k) (*this)(value.numbers[k]);
   }
   void operator()(Scalar& scalar) const {
     const bool readable = !scalar.device.is_cuda() && is_floating(scalar.dtype);
@@ -87,6 +91,10 @@ struct FieldExchange {
       (*this)(entry);
       values.list.push_back(entry);
     }
+  }
+  void operator()(OptionValue& value) const {
+    (*this)(value.numbers);
+    (*this)(value.kind);
   }
   void operator()(Scalar& /*scalar*/) const {}
 };
@@ -146,6 +154,11 @@ StateDeclaration Hyperparameters::declaration() const {
   return declaration;
 }
 
+bool Hyperparameters::needs_whole_tensors() const {
+  return schema_->is_traced ? !declaration().traced->is_elementwise()
+                            : schema_->always_needs_whole_tensors;
+}
+
 void Hyperparameters::pack(std::vector<double>& numbers) {
   exchange_numbers(
       *this, [&](double number, const Field& /*field*/) { return numbers.emplace_back(number); });
@@ -192,6 +205,7 @@ const Schema& schema_named(std::string_view name) {
     if (name == schema->name) return *schema;
   }
   if (name == optax_adafactor_schema().name) return optax_adafactor_schema();
+  if (const Schema* traced = program::find_defined(name)) return *traced;
   throw ValueError("there is no rule named " + std::string(name));
 }
 

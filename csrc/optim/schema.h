@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstring>
+#include <functional>
 #include <memory>
 #include <new>
 #include <span>
@@ -12,6 +13,7 @@
 #include <vector>
 
 #include "core/check.h"
+#include "optim/option_value.h"
 #include "optim/state/slots.h"
 
 namespace optimcore::detail {
@@ -47,6 +49,7 @@ struct Field {
     choice,
     flag,
     optional_flag,
+    option_value,
     // Each of these has two members.
     optional_pair,
     integer_or_list,
@@ -60,6 +63,7 @@ struct Field {
   Range range = {};                       ///< An `optional` enum's first value is None in Python.
   std::vector<const char*> choices = {};  ///< The names of an enum's values, or of the `presets`.
   std::vector<ShortList<Triple>> presets = {};
+  bool is_static = false;  ///< For an `OptionValue`, even if it is a number.
 };
 
 /// One group's options, for any rule.
@@ -96,6 +100,7 @@ class Hyperparameters {
       case choice: return use(*static_cast<std::uint8_t*>(value));
       case flag: return use(*static_cast<bool*>(value));
       case optional_flag: return use(*static_cast<std::optional<bool>*>(value));
+      case option_value: return use(*static_cast<OptionValue*>(value));
       case optional_pair:
         return use(OptionalPair{*static_cast<std::optional<double>*>(value),
                                 *static_cast<double*>(second)});
@@ -130,6 +135,8 @@ class Hyperparameters {
   Hyperparameters for_shape(const Dims& shape) const { return takes(shape) ? *this : fallback(); }
 
   StateDeclaration declaration() const;
+  /// Whether a stage reduces over each tensor, so that a shard alone gives a wrong result.
+  bool needs_whole_tensors() const;
 
   /// As plain numbers, and back. All that are tensors, such as `lr`, are given separately.
   void pack(std::vector<double>& numbers);
@@ -140,7 +147,7 @@ class Hyperparameters {
 
  private:
   /// Room for the largest options of any rule.
-  static constexpr std::size_t kCapacity = 768;
+  static constexpr std::size_t kCapacity = 896;
 
   template <class T>
   static OneOrList<T> one_or_list(void* one, void* list) {
@@ -155,15 +162,14 @@ class Hyperparameters {
 struct Schema {
   const char* name;
   std::vector<Field> fields;
-  /// Whether a stage reduces over each tensor, so that a shard alone gives a wrong result.
-  bool needs_whole_tensors;
+  bool always_needs_whole_tensors;  ///< As in `Hyperparameters`, whatever the options.
   /// Whether a stage reduces over all tensors, so that some of them alone give a wrong result.
   bool needs_all_tensors;
   bool has_group_state;
   /// The options that must be the same in all groups.
   std::vector<const char*> shared_options;
 
-  Hyperparameters (*defaults)();
+  std::function<Hyperparameters()> defaults;
   void (*declare)(const Hyperparameters&, StateDeclaration&);
   /// Why these options cannot be used together, or on weights of that dtype. Null if they can.
   const char* (*conflict)(const Hyperparameters&);
@@ -177,12 +183,15 @@ struct Schema {
   /// What is wrong with a shape that it takes, if anything.
   std::string (*misfit)(const Hyperparameters&, const Dims& shape) = nullptr;
 
+  bool is_traced = false;  ///< It is written in Python (optim/program).
+
   /// Null if there is none of that name.
   const Field* field(std::string_view field_name) const;
 };
 
 std::span<const Schema* const> all_schemas();
-/// Also finds those that only optimcore.jax uses. Throws ValueError if there is none of that name.
+/// Also finds those that only optimcore.jax uses, and traced ones by their keys. Throws ValueError
+/// if there is none of that name.
 const Schema& schema_named(std::string_view name);
 
 inline bool Hyperparameters::takes(const Dims& shape) const {

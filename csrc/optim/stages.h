@@ -21,7 +21,8 @@ struct ParameterTensors {
   const Slots& slots;
   std::span<const Tensor> state;  ///< One for each slot.
   const Placement* placement;
-  bool grad_is_pinned;  ///< It lies on the host, where the GPU can read it.
+  const StateDeclaration& declaration;  ///< Of its group.
+  bool grad_is_pinned;                  ///< It lies on the host, where the GPU can read it.
 };
 
 /// What changes from one step to the next.

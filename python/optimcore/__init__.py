@@ -26,11 +26,13 @@ from ._orthogonalize import orthogonalize
 from ._runtime import cuda_available, get_num_threads, set_num_threads
 from .optim import base as _base
 from .optim import elementwise as _elementwise
+from .optim import traced as _traced
 from .optim.adaptive import Adafactor, Prodigy
 from .optim.elementwise import *  # noqa: F403
 from .optim.groups import Group
 from .optim.muon import Muon
 from .optim.schedule_free import AdamWScheduleFree
+from .optim.traced import *  # noqa: F403
 from .optim.trust_ratio import LAMB, LARS
 
 __version__: str = _core.version
@@ -68,6 +70,7 @@ __all__ = [
     "unitwise_norm",
 ]
 __all__ += _elementwise.__all__
+__all__ += _traced.__all__
 
 # Pickles and documentation then name these by their public path, which never changes.
 for _name in __all__:

@@ -169,7 +169,9 @@ def _from_trainer(trainer: Any, given: Any) -> dict[str, Any]:
 
 def _check_rule(trainer: Any, cls: Any, options: dict[str, Any]) -> None:
     schema = rule_of(cls).schema
-    if trainer.is_deepspeed_enabled and (schema.needs_whole_tensors or schema.has_group_state):
+    if trainer.is_deepspeed_enabled and (
+        schema.needs_whole_tensors(options) or schema.has_group_state
+    ):
         raise ValueError(
             f"attach: {rule_of(cls).name} needs the weights themselves, which DeepSpeed flattens"
         )

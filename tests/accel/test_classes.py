@@ -22,6 +22,7 @@ TORCH = [
 MOMENTS = [{"betas": (0.5, 0.8)}, {"eps": 0.1}]
 DECOUPLED = [{"weight_decay": 0.3, "decoupled_weight_decay": True}]
 ADAM = [*TORCH, *MOMENTS, {"amsgrad": True, "betas": (0.5, 0.5)}, {"fused": True}]
+TIMM = [{"caution": True}, {"corrected_weight_decay": True, "weight_decay": 0.3}]
 BITS = [*USUAL, {"min_8bit_size": 5000}]
 #: Each class, the options that it always gets, and those to try one after the other.
 TABLE = {
@@ -98,7 +99,51 @@ TABLE = {
         ],
     ),
     "timm.optim.Lion": ({"lr": 0.01}, [*USUAL, MOMENTS[0], {"maximize": True}]),
-    "timm.optim.AdamWLegacy": ({}, [*USUAL, *MOMENTS, {"amsgrad": True}, {"maximize": True}]),
+    "timm.optim.AdamWLegacy": (
+        {},
+        [
+            *USUAL,
+            *MOMENTS,
+            *TIMM,
+            {"amsgrad": True},
+            {"maximize": True},
+            {"clipping_threshold": 0.5},
+        ],
+    ),
+    "timm.optim.Adopt": (
+        {"decoupled": True},
+        [*USUAL, *MOMENTS, *TIMM, {"clip_exp": None}, {"decoupled": False, "weight_decay": 0.3}],
+    ),
+    "timm.optim.Adan": (
+        {},
+        [
+            *USUAL,
+            TIMM[0],
+            {"betas": (0.5, 0.6, 0.7)},
+            {"eps": 0.1},
+            {"weight_decay": 0.3, "no_prox": True},
+        ],
+    ),
+    "timm.optim.AdaBelief": (
+        {"betas": (0.9, 0.99)},
+        [
+            *(*USUAL, *MOMENTS, {"rectify": False, "amsgrad": True}, {"degenerated_to_sgd": False}),
+            *(
+                {"weight_decay": 0.01, key: key == "fixed_decay"}
+                for key in ("fixed_decay", "decoupled_decay")
+            ),
+        ],
+    ),
+    "torch.optim.Adamax": ({}, [*TORCH, *MOMENTS]),
+    "torch.optim.Adadelta": ({}, [*TORCH, {"rho": 0.5}, {"eps": 0.1}]),
+    "came_pytorch.CAME": (
+        {"lr": 1e-4},
+        [*USUAL, {"betas": (0.5, 0.7, 0.8)}, {"eps": (0.1, 0.01)}, {"clip_threshold": 2.0}],
+    ),
+    "optimi.StableAdamW": (
+        {"lr": 0.01},
+        [*USUAL, *MOMENTS, {"triton": False}, {"decouple_lr": True, "max_lr": 0.1}],
+    ),
     **{
         f"bitsandbytes.optim.{name}{bits}bit": row
         for bits in (8, 32)
@@ -124,7 +169,7 @@ CASES = [
     for changes in ({}, *tried)
 ]
 #: These make their state inside the first step, which is then the stock's.
-MAKE_STATE_INLINE = ("transformers", "prodigyopt", "schedulefree", "timm", "SGD")
+MAKE_STATE_INLINE = ("transformers", "prodigyopt", "schedulefree", "timm", "SGD", "came", "optimi")
 NOT_IN_BITS = [path for path in TABLE if "bitsandbytes" not in path]
 STEPS = 7
 
@@ -153,7 +198,9 @@ def assert_same_step(ours, theirs, before, tolerance):
                 levels = theirs.state[expected][key.replace("state", "qmap")]
                 apart = (levels[own.int()] - levels[value.int()]).abs() > 1e-4 * own.is_cpu
                 assert ((own.int() - value.int()).abs() * apart).max() <= 1
-            elif key != "RMS" or theirs.defaults["scale_parameter"]:
+            elif value is None:
+                assert own is None
+            elif key != "RMS" or theirs.defaults.get("scale_parameter", True):
                 assert_near(own, value, max(2e-5, 4 * torch.finfo(old.dtype).eps), 1e-7)
     for found, expected in zip(ours.param_groups, theirs.param_groups, strict=True):
         for key in expected.keys() - theirs.defaults.keys() - {"params"} | {"d", "k", "lr_max"}:
@@ -194,9 +241,12 @@ def test_other_dtypes(path, dtype, device, monkeypatch):
     stock.train(theirs, [2])
     with accelerated(strict=False):
         stock.train(ours, [2])
-    keeps_bfloat16_statistics = (path, dtype) == ("torch.optim.Adafactor", torch.bfloat16)
-    assert counts() == ((0, 1) if keeps_bfloat16_statistics else (1, 0))
+    # These have bfloat16 statistics, CAME since it was loaded, or else Kahan summation.
+    is_left = dtype == torch.bfloat16 and path.endswith(("optim.Adafactor", "CAME", "StableAdamW"))
+    assert counts() == ((0, 1) if is_left else (1, 0))
     tolerance = 0.15 if path.endswith("Muon") else 0.03 if dtype == torch.bfloat16 else 1e-6
+    if path.startswith("optimi") and device == "cuda":  # Its Triton kernels compute in float32.
+        tolerance = max(tolerance, 1e-4)
     assert_same_step(ours, theirs, before, tolerance)
 
 

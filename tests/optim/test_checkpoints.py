@@ -31,8 +31,9 @@ def test_resumes_bit_for_bit_on_another_layout(xp, rule, options, dtype):
     params = xp.arrays(random_arrays(99, SHAPES, dtype))
     a = getattr(oc, rule)(params, **options)
     run(xp, a, dtype, range(3))
-    # Muon's products follow memory order too.
-    relayout = np.array if rule == "Muon" or (rule in WITH_SUMS and dtype == F64) else channels_last
+    # Muon's products follow memory order too, and CAME keeps a sum in float64.
+    shows_order = rule in ("Muon", "CAME") or (rule in WITH_SUMS and dtype == F64)
+    relayout = np.array if shows_order else channels_last
     resumed = xp.arrays([relayout(host(p)) for p in params])
     b = getattr(oc, rule)(resumed, **options)
     saved = a.state_dict()

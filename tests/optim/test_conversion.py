@@ -48,7 +48,8 @@ def assert_rounded(found, tops, expected, state_dtype):
     assert found.keys() == expected.keys()
     for name, values in expected.items():
         floor = tops[name] * 2.0 ** (-31 if is_square(name) else -15)
-        assert np.all(abs(found[name] - values) <= HALF_SPACING[state_dtype] * abs(values) + floor)
+        is_close = abs(found[name] - values) <= HALF_SPACING[state_dtype] * abs(values) + floor
+        assert np.all(is_close | np.isnan(found[name]) & np.isnan(values))  # A mean of nothing.
 
 
 @pytest.mark.parametrize("arrange", [np.asarray, column_major], ids=["rows", "columns"])
@@ -204,6 +205,7 @@ def test_torch_loading_frees_each_old_state_before_it_makes_the_new(device, monk
 
     sizes, before = [], held()
     monkeypatch.setattr(torch, "empty_strided", watched)
+    gc.collect()  # torch.save leaves a cycle that holds the old state.
     gc.disable()
     opt.load_state_dict(saved)
     gc.enable()

@@ -9,14 +9,14 @@ import optimcore.torch as ot
 from compressed_state import check_steps
 from libraries import BF16, F16, F32, TORCH_CUDA, assert_same_bits, needs_gpu, random_arrays
 from optimcore.torch.optim.stepper import Call
-from reference import STATEFUL, config_id, with_average
+from reference import SCHEMAS, STATEFUL, config_id, with_average
 from torch_models import backward, network, same, train
 
 #: Each element-wise rule, with the moments that its fast kernels are made for.
 USUAL = [
     (rule, {k: v for k, v in options.items() if k in ("lr", "betas") or rule == "SGD"})
     for rule, options in STATEFUL
-    if not oc._core.schemas[rule].needs_whole_tensors
+    if not SCHEMAS[rule].needs_whole_tensors(options)
 ]
 MIXES = [
     (dtype, weight_update, state_dtype)
@@ -51,7 +51,7 @@ def test_every_mix_has_a_fast_kernel_with_the_general_ones_bits(
     fast = check_steps(rule, options, storage, aligned, draw)
     general = check_steps(rule, options, storage, misaligned, draw)
     kernels = [opt._table.engine.statistics() for opt in (fast, general)]
-    assert kernels[0]["fast_path"] == kernels[1]["compressed"] == 1
+    assert SCHEMAS[rule].is_traced or kernels[0]["fast_path"] == kernels[1]["compressed"] == 1
     assert_same_bits(aligned, misaligned)
     assert_same_bits(fast.state_dict(), general.state_dict())
 
@@ -89,7 +89,7 @@ def test_the_torch_adapter_reuses_the_plan_and_fits_state_once(device, monkeypat
 
 @pytest.mark.parametrize(
     ("rule", "options"),
-    [case for case in STATEFUL if not oc._core.schemas[case[0]].has_group_state],
+    [case for case in STATEFUL if not SCHEMAS[case[0]].has_group_state],
     ids=config_id,
 )
 def test_parameters_stepped_one_at_a_time_get_the_same_bits(device, rule, options):

@@ -9,7 +9,7 @@ import torch
 import optimcore as oc
 import optimcore.torch as ot
 from libraries import BF16, DTYPES, F16, F32, F64, assert_close, host, random_arrays
-from reference import CONFIGS, RULES, STATEFUL, config_id
+from reference import CONFIGS, RULES, SCHEMAS, STATEFUL, config_id
 from torch_models import SHARED_RULES
 from twin import Twin
 
@@ -121,11 +121,14 @@ def test_amsgrad_does_not_hide_a_nan(xp):
     assert np.isnan(opt.state_dict()["params.max_exp_avg_sq"]).tolist() == [True] + [False] * 19
 
 
+REQUIRED = [("CAME", "lr"), ("StableAdamW", "lr")]
 RULE_OPTIONS = [
     (rule, name)
     for rule in RULES
-    for name in oc._core.schemas[rule].defaults()
+    for name in SCHEMAS[rule].defaults()
     if name not in ("weight_update", "state_dtype", "ema_decay", "offload")
+    and name not in ("kahan_sum", "triton", "gradient_release")  # optimi's, only to be accepted.
+    and (rule, name) not in REQUIRED
 ]
 
 
@@ -151,6 +154,6 @@ def test_every_option_of_the_schema_matters_in_some_config(rule, name):
 @pytest.mark.parametrize("rule", RULES)
 def test_signatures_have_the_defaults_of_the_schema(module, rule):
     arguments = inspect.signature(getattr(module, rule)).parameters
-    for name, default in oc._core.schemas[rule].defaults().items():
+    for name, default in SCHEMAS[rule].defaults().items():
         wanted = tuple(default) if isinstance(default, list) else default
-        assert arguments[name].default == wanted, name
+        assert (rule, name) in REQUIRED or arguments[name].default == wanted, name

@@ -5,19 +5,19 @@ import numpy as np
 import optimcore as oc
 from libraries import BF16, F16, F32, F64, assert_close, host, wide
 from optimcore.state.slots import as_slots
-from reference import RULES, STATEFUL
+from reference import RULES, SCHEMAS, STATEFUL
 from twin import master_of
 
 
 def is_square(name):
-    return "sq" in name or name == "sum"
+    return "sq" in name or name in ("sum", "exp_inf", "acc_delta", "exp_avg_var")
 
 
 def moments_of(saved, rule, path="params", shape=()):
     """Decodes each moment as the documentation says to. Also gives each element's block's top."""
     found = {k.partition(".")[2]: v.copy() for k, v in saved.items() if k.startswith("groups")}
     tops = dict.fromkeys(found, 0)
-    for slot in as_slots(oc._core.schemas[rule].slots(dict(STATEFUL)[rule], shape, "float32")):
+    for slot in as_slots(SCHEMAS[rule].slots(dict(STATEFUL)[rule], shape, "float32")):
         name = slot.name
         stored = saved.get(f"{path}.{name}") if slot.role in ("moment", "statistic") else None
         if stored is None:

@@ -5,20 +5,21 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-import optimcore as oc
 import optimcore.torch as ot
 from optimcore.torch.optim.adafactor import TransformersAdafactor
+from reference import SCHEMAS
 
 EXACT = {"rtol": 0, "atol": 0, "check_device": False, "equal_nan": True}
 _OPTIONS = {
+    "CAME": {"lr": 1e-4},
+    "StableAdamW": {"lr": 1e-3},
     "SGD": {"momentum": 0.9},
     "RMSprop": {"momentum": 0.9},
     "transformers.Adafactor": {"beta1": 0.9},
 }
 #: Each rule's class, and options that give it state.
 RULES = {
-    name: (getattr(ot, name, TransformersAdafactor), _OPTIONS.get(name, {}))
-    for name in oc._core.schemas
+    name: (getattr(ot, name, TransformersAdafactor), _OPTIONS.get(name, {})) for name in SCHEMAS
 }
 
 

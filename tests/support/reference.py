@@ -3,9 +3,11 @@
 import numpy as np
 
 import optimcore as oc
+import shipped_reference
 from libraries import F32, F64
 from listwise_reference import LISTWISE, for_one_weight
 from muon_reference import step_matrices
+from optimcore.rules.shipped import SHIPPED
 
 
 def norm(*arrays):
@@ -219,7 +221,8 @@ RULES = {
     name: for_one_weight(LISTWISE[name]) if name in LISTWISE else globals()[name.lower()]
     for name in oc._core.schemas
     if name != "transformers.Adafactor"
-}
+} | {name: getattr(shipped_reference, name.lower()) for name in SHIPPED}
+SCHEMAS = oc._core.schemas | {name: rule.schema for name, rule in SHIPPED.items()}
 
 #: Each rule with every piece of state that it can have.
 STATEFUL = [
@@ -238,6 +241,7 @@ STATEFUL = [
     ("AdamWScheduleFree", {"lr": 0.01}),
     ("Adafactor", {"eps": (1e-12, 1e-3)}),
     ("Prodigy", {"d0": 0.01}),
+    *shipped_reference.STATEFUL,
 ]
 
 #: Those with moments that `state_dtype` applies to.
@@ -247,11 +251,12 @@ COMPRESSIBLE = [(rule, options) for rule, options in STATEFUL if rule != "Adafac
 WITHOUT_PRODUCTS = [(rule, options) for rule, options in COMPRESSIBLE if rule != "Muon"]
 
 #: Their sums follow memory order, which float64 shows.
-WITH_SUMS = ("LAMB", "LARS", "Adafactor", "Prodigy")
+WITH_SUMS = ("LAMB", "LARS", "Adafactor", "Prodigy", "CAME", "StableAdamW")
 
 #: Every option of every rule, at a value where it matters.
 CONFIGS = [
     *STATEFUL,
+    *shipped_reference.CONFIGS,
     ("Adam", {}),
     ("Adam", {"lr": 0.02, "betas": (0.5, 0.7), "eps": 1e-2, "weight_decay": 0.1}),
     ("Adam", {"betas": (0.0, 0.0), "eps": 1e-3, "maximize": True}),

@@ -29,7 +29,7 @@ def _timm_modules():
         spec.submodule_search_locations.append(str(path))
         sys.modules[name] = importlib.util.module_from_spec(spec)
     sys.modules["timm"].__version__ = runpy.run_path(str(folder / "version.py"))["__version__"]
-    for name in ("adamw", "lamb", "lars", "lion"):
+    for name in ("adabelief", "adamw", "adan", "adopt", "lamb", "lars", "lion"):
         vars(sys.modules["timm.optim"]).update(
             (key, value)
             for key, value in vars(importlib.import_module(f"timm.optim.{name}")).items()

@@ -6,10 +6,10 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-import optimcore as oc
+from reference import SCHEMAS
 
 #: torch's Muon and Adafactor take only some tensors, so they have tests of their own.
-SHARED_RULES = sorted((oc._core.schemas.keys() & dir(torch.optim)) - {"Muon", "Adafactor"})
+SHARED_RULES = sorted((SCHEMAS.keys() & dir(torch.optim)) - {"Muon", "Adafactor"})
 
 
 def network(device="cpu", dtype=torch.float64):

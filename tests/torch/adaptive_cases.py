@@ -18,6 +18,7 @@ from torch.testing import assert_close
 import optimcore.torch as ot
 from optimcore.torch.optim.adafactor import TransformersAdafactor
 from shards import end_rank, spread, whole
+from written_rules import adamw, every_reduction, muon
 
 DEVICE, FOLDER, RANK, RANKS = sys.argv[2], Path(sys.argv[3]), int(sys.argv[4]), int(sys.argv[5])
 EXACT = {"rtol": 1e-9, "atol": 1e-12}
@@ -28,6 +29,8 @@ RULES = [
     partial(ot.Prodigy, **PRODIGY),
     ot.AdamWScheduleFree,
     ot.AdEMAMix,
+    partial(ot.CAME, lr=1e-3),
+    ot.from_rule(every_reduction),
 ]
 #: Uneven and empty shards, and cuts through and between the matrices of a tensor.
 SHAPES = [(7, 20), (1, 5), (5, 1), (40, 19), (4, 5, 7), (8, 3, 2, 2), (5,)]
@@ -59,6 +62,10 @@ def check_placements(mesh, *choices):
             assert_close(run(rule, mesh, dims), expected, **EXACT)
     with pytest.raises(ValueError, match="is a shard, so slice_p must be 1"):
         run(partial(ot.Prodigy, slice_p=2), mesh, choices[0])
+    matrix, grad = (spread(torch.ones(8, 8, device=DEVICE), mesh, choices[0]) for _ in range(2))
+    matrix.grad = grad
+    with pytest.raises(ValueError, match="orthogonalize needs whole tensors"):
+        ot.from_rule(muon)([matrix]).step()
 
 
 def network():
@@ -93,10 +100,14 @@ def checkpoint(model, opt):
 def check_wrappers_of_plain_tensors():
     fsdp1 = partial(fsdp.FullyShardedDataParallel, device_id=torch.device("cpu"))
     for model in (fsdp1(network()), fsdp1(network(), use_orig_params=True)):
-        with pytest.raises(ValueError, match="needs whole tensors"):
-            train(model, ot.Adafactor(model.parameters()), [0])
+        for rule in (ot.Adafactor, ot.CautiousAdamW, ot.from_rule(muon)):
+            with pytest.raises(ValueError, match="needs whole tensors"):
+                train(model, rule(model.parameters()), [0])
         train(model, RULES[2](model.parameters()), range(5))
         assert_trained(model, RULES[2], 5)
+    model = fsdp1(network())
+    train(model, ot.from_rule(adamw)(model.parameters()), range(5))
+    assert_trained(model, ot.AdamW, 5)
     model = network()
     train(model, ZeroRedundancyOptimizer(model.parameters(), ot.Prodigy, **PRODIGY), range(5))
     assert_trained(model, RULES[2], 5)

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import layouts_of_ranks as layouts
 from language_model import RULES
+from optimcore.rules.shipped import SHIPPED
 from processes import ROOT
 from shards import end_rank, start_rank
 
@@ -20,11 +21,14 @@ OPTIONS = {
     "Muon": {"split": 2, "lr": 0.01, "normuon_beta": 0.9},
     "Prodigy": {"d0": 0.01, "d_coef": 9},
 }
+REDUCING = ["CAME", "StableAdamW", "CautiousAdamW"]
+#: The interpreter runs these as it does Adan and CAME, so one kind of rank is enough for them.
+ALIKE = SHIPPED.keys() - {"Adan", "CAME"}
 #: The rules in each of the table's columns. The first has all others, and the last is for CHECKS.
 COLUMNS = [
     ["AdamWScheduleFree"],
     ["Prodigy"],
-    ["LAMB", "LARS", "Adafactor", "transformers.Adafactor", "Muon"],
+    ["LAMB", "LARS", "Adafactor", "transformers.Adafactor", "Muon", *REDUCING],
 ]
 COLUMNS.insert(0, sorted(RULES.keys() - {name for names in COLUMNS for name in names}))
 ROWS = {
@@ -114,7 +118,7 @@ def check_rows(rows):
         *works, has_checks = cells_of(row)
         for layout in ROWS[row]:
             for rules, is_right in zip(COLUMNS, works, strict=True):
-                for rule in rules:
+                for rule in (own for own in rules if row == "FSDP2" or own not in ALIKE):
                     if is_right:
                         check_cell(layout, rule, has_checks)
                     else:

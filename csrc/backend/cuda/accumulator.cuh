@@ -49,16 +49,24 @@ class Accumulator<MaxAbs> {
   double wide_ = 0;
 };
 
-/// One thread's running reductions, one for each place in a vector access.
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900
+inline constexpr bool kHasFastDoubles = true;
+#else
+inline constexpr bool kHasFastDoubles = false;
+#endif
+
+/// One thread's running reductions, one for each place in a vector access. Each takes few terms at
+/// a time, for which a compensated sum costs more than an A100's or an H100's doubles.
 template <class Reducer, int kWidth>
 struct Lanewise {
   Accumulator<Reducer> places[kWidth];
 
   template <class T, int N>
   OPTIMCORE_DEVICE_INLINE void add(Lanes<T, N> x) {
+    using Term = std::conditional_t<kHasFastDoubles && !std::is_same_v<Reducer, MaxAbs>, double, T>;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i)
-      places[i].add(each_lane<N / kWidth>([&](int d) { return x.v[d * kWidth + i]; }));
+      places[i].add(each_lane<N / kWidth>([&](int d) -> Term { return x.v[d * kWidth + i]; }));
   }
 };
 
@@ -121,6 +129,17 @@ OPTIMCORE_DEVICE_INLINE Total sum_of_squares(Lanes<T, N> x) {
   return total;
 }
 
+/// For sums that no weight depends on. A few terms at a time are summed in plain float32.
+template <class T, int N>
+OPTIMCORE_DEVICE_INLINE void add_reported_squares(double& total, Lanes<T, N> x) {
+  const T squares = sum_of_squares<T>(x);
+  if (squares >= kLeastFloatSum && squares <= kLargestFloatSum) {
+    total += squares;
+  } else if (any(x != T(0))) {
+    total += sum_of_squares<double>(x);
+  }
+}
+
 /// A block's two sums of squares. They are in shared memory, and so take no registers when off.
 class Tally {
  public:
@@ -130,16 +149,9 @@ class Tally {
 
   OPTIMCORE_DEVICE_INLINE bool is_on() const { return is_on_; }
 
-  /// These sums are only reported, so a few terms at a time are summed in plain float32.
-  template <class T, int N>
-  OPTIMCORE_DEVICE_INLINE void add(int k, Lanes<T, N> x) const {
-    double& total = totals()[k * kThreads + threadIdx.x];
-    const T squares = sum_of_squares<T>(x);
-    if (squares >= kLeastFloatSum && squares <= kLargestFloatSum) {
-      total += squares;
-    } else if (any(x != T(0))) {
-      total += sum_of_squares<double>(x);
-    }
+  template <class V>
+  OPTIMCORE_DEVICE_INLINE void add(int k, V x) const {
+    add_reported_squares(totals()[k * kThreads + threadIdx.x], x);
   }
 
   /// The whole block must call it. Each of the first two warps then adds up one sum.

@@ -10,6 +10,7 @@ void bind_torch_optimizer(pybind11::module_& module);
 void bind_stock_optimizer(pybind11::module_& module);
 void bind_backward(pybind11::module_& module);
 void bind_placement(pybind11::module_& module);
+void bind_rules(pybind11::module_& module);
 void bind_schema(pybind11::module_& module);
 void bind_xla_handlers(pybind11::module_& module);
 void bind_group_norm(pybind11::module_& module);

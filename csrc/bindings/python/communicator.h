@@ -30,14 +30,8 @@ class PythonCommunicator final : public detail::Communicator {
               totals.combine == Totals::Combine::max, scope == detail::Scope::model);
   }
 
-  void add_up(std::span<const detail::PartialSums> sums) override {
-    if (sums.empty()) return;
-    const WithGil gil;
-    py::list listed;
-    for (const auto& [position, axes, values] : sums)
-      listed.append(py::make_tuple(position, axes, Buffer{{}, values}));
-    call_with(object_.attr("add_up"), listed);
-  }
+  void add_up(std::span<const detail::PartialSums> sums) override { combine(sums, false); }
+  void take_maxima(std::span<const detail::PartialSums> values) override { combine(values, true); }
 
   detail::Transfer all_to_all(std::uint32_t position, const Tensor& send,
                               const Tensor& receive) override {
@@ -56,6 +50,15 @@ class PythonCommunicator final : public detail::Communicator {
   }
 
  private:
+  void combine(std::span<const detail::PartialSums> parts, bool by_maximum) {
+    if (parts.empty()) return;
+    const WithGil gil;
+    py::list listed;
+    for (const auto& [position, axes, values] : parts)
+      listed.append(py::make_tuple(position, axes, Buffer{{}, values}));
+    call_with(object_.attr("add_up"), listed, by_maximum);
+  }
+
   detail::Transfer start(const char* method, const auto&... arguments) {
     const WithGil gil;
     waits_.push_back(call_with(object_.attr(method), arguments...));

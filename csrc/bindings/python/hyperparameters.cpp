@@ -12,6 +12,32 @@ bool has_entries(py::handle value) {
          !py::getattr(value, "ndim", py::int_(1)).equal(py::int_(0));
 }
 
+/// A bool counts as none.
+bool is_number(py::handle value) {
+  if (PyFloat_Check(value.ptr()) || PyLong_Check(value.ptr())) return !PyBool_Check(value.ptr());
+  if (PyNumber_Check(value.ptr()) == 0 || has_entries(value)) return false;
+  const std::string dtype = py::str(py::getattr(value, "dtype", py::none()));
+  return dtype.find("bool") == std::string::npos;
+}
+
+/// The static values of rules' options, by their `OptionValue::kind`.
+py::dict static_values() {
+  static const py::handle kValues = py::dict().release();
+  return py::reinterpret_borrow<py::dict>(kValues);
+}
+
+/// It depends only on the value's `repr`, and is exact as a double, which is how JAX passes it.
+std::int64_t kind_of_static(py::handle value) {
+  const py::str text = py::repr(value);
+  const std::size_t hash = std::hash<std::string_view>{}(text.cast<std::string_view>());
+  const py::int_ kind(hash % (std::size_t{1} << 52) + detail::OptionValue::kMostNumbers + 1);
+  // A copy of a list, which its owner may change.
+  if (!static_values().contains(kind))
+    static_values()[kind] = PyList_Check(value.ptr()) ? value.attr("copy")()
+                                                      : py::reinterpret_borrow<py::object>(value);
+  return kind;
+}
+
 /// Reads one Python value into the field that it belongs to.
 struct FieldReader {
   Call& call;
@@ -78,10 +104,36 @@ struct FieldReader {
     const bool usual = given.is_none() && field.range.optional;
     value = usual ? 0 : read_choice(call.check(), given, name, field.choices);
   }
+  void operator()(detail::OptionValue& value) const {
+    value = read_option(call.check(), given, name, field.is_static);
+  }
   void operator()(bool& value) const { value = read_flag(call.check(), given, name); }
 };
 
 }  // namespace
+
+detail::OptionValue read_option(const Checker& check, py::handle given, Name name, bool is_static) {
+  if (!is_static && is_number(given)) return {{read_number(check, given, name)}, 0};
+  if (!is_static && has_entries(given)) {
+    const py::tuple all(py::reinterpret_borrow<py::object>(given));
+    detail::OptionValue value{{}, std::ssize(all)};
+    if (!all.empty() && all.size() <= value.numbers.size() &&
+        std::all_of(all.begin(), all.end(), is_number)) {
+      for (std::size_t k = 0; k < all.size(); ++k)
+        value.numbers[k] = read_number(check, all[k], name);
+      return value;
+    }
+  }
+  return {{}, kind_of_static(given)};
+}
+
+py::object to_python(const detail::OptionValue& value) {
+  if (value.kind == 0) return py::float_(value.numbers[0]);
+  if (value.count() == 0) return static_values()[py::int_(value.kind)];
+  py::list numbers;
+  for (int k = 0; k < value.count(); ++k) numbers.append(value.numbers[k]);
+  return numbers;
+}
 
 Hyperparameters read_group(Call& call, Hyperparameters group, py::handle values, std::size_t label,
                            OtherKeys others) {

@@ -21,6 +21,10 @@ Hyperparameters checked_group(Call& call, const Schema& schema, py::handle value
                               std::size_t label = Name::kWhole,
                               OtherKeys others = OtherKeys::refused);
 
+/// An option of a rule that is written in Python, and the way back.
+detail::OptionValue read_option(const Checker& check, py::handle given, Name name, bool is_static);
+py::object to_python(const detail::OptionValue& value);
+
 /// Reads and checks the options that hold for all groups.
 StepOptions read_shared(const Checker& check, py::handle values);
 

@@ -38,6 +38,7 @@ PYBIND11_MODULE(_core, module) {
   bindings::bind_stock_optimizer(module);
   bindings::bind_backward(module);
   bindings::bind_schema(module);
+  bindings::bind_rules(module);
 #ifdef OPTIMCORE_WITH_XLA
   bindings::bind_xla_handlers(module);
 #endif

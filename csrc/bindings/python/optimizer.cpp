@@ -17,7 +17,7 @@ using detail::Role;
 class PlainOptimizer : public EngineAdapter {
  public:
   explicit PlainOptimizer(const std::string& rule)
-      : schema_(detail::schema_named(rule)), grads_label_(rule + ": grads") {}
+      : schema_(detail::schema_named(rule)), grads_label_(std::string(schema_.name) + ": grads") {}
 
   /// Takes on the first tree, or a list to append to it, and gives its leaves state. `groups` are
   /// the new ones, and `membership` counts among all.
@@ -84,11 +84,13 @@ class PlainOptimizer : public EngineAdapter {
     engine.begin();
     const Hyperparameters common = read_group(call, schema_.defaults(), defaults);
     std::unordered_map<std::size_t, detail::GroupHandle> handles;
+    std::vector<Hyperparameters> used;
     const auto add_group = [&](std::size_t g) {
       Hyperparameters group = common;
       for (const py::handle values : py::list(groups[g]))
         group = read_group(call, group, values, g);
       const std::size_t label = detail::group_label(g, groups.size());
+      if (schema_.is_traced) used.push_back(group);
       return handles.emplace(g, engine.add_group(group, label)).first;
     };
     for (std::size_t g = 0; schema_.has_group_state && g < state_.group_count(); ++g) {
@@ -110,7 +112,8 @@ class PlainOptimizer : public EngineAdapter {
 
     if (!grad_scale.is_none()) options.grad_scale = read_scalar(call, grad_scale, {"grad_scale"});
     if (!grad_norm.is_none()) options.grad_norm = read_scalar(call, grad_norm, {"grad_norm"});
-    if (schema_.needs_whole_tensors || schema_.needs_all_tensors)
+    if (schema_.always_needs_whole_tensors || schema_.needs_all_tensors ||
+        std::ranges::any_of(used, &Hyperparameters::needs_whole_tensors))
       call.require_whole("use optimcore.torch");
     if (measures) call.require_whole("pass the whole norm as grad_norm");
     if (tracks_norms) call.require_whole("track its norms with optimcore.torch");

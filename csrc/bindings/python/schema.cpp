@@ -23,6 +23,8 @@ py::dict defaults_of(const Schema& schema) {
         values[field.name] = is_none ? nullptr : field.choices[value];
       } else if constexpr (std::is_same_v<T, detail::OptionalPair>) {
         values[field.name] = std::pair(value.first, value.second);
+      } else if constexpr (std::is_same_v<T, detail::OptionValue>) {
+        values[field.name] = to_python(value);
       } else if constexpr (requires { value.one; }) {
         values[field.name] = value.one;
       } else {
@@ -105,7 +107,13 @@ void recode(const py::object& source, const py::object& source_scales, const py:
 
 void bind_schema(py::module_& module) {
   py::class_<Schema>(module, "Schema")
-      .def_readonly("needs_whole_tensors", &Schema::needs_whole_tensors)
+      .def_readonly("name", &Schema::name)
+      .def_readonly("is_traced", &Schema::is_traced)
+      .def("needs_whole_tensors",
+           [](const Schema& schema, const py::dict& values) {
+             return schema.is_traced ? unchecked_group(schema, values).needs_whole_tensors()
+                                     : schema.always_needs_whole_tensors;
+           })
       .def_readonly("needs_all_tensors", &Schema::needs_all_tensors)
       .def_readonly("has_group_state", &Schema::has_group_state)
       .def_readonly("shared_options", &Schema::shared_options)

@@ -109,6 +109,7 @@ class StockOptimizer : public EngineAdapter {
     py::handle options, count;
     /// The engine's groups for it, by whether state is coded and whether the weight is float16.
     std::array<std::array<std::optional<detail::GroupHandle>, 2>, 2> handles = {};
+    std::optional<bool> needs_whole_tensors = {};
   };
 
   bool is_bitsandbytes() const { return !is_usual_table_.is_none(); }
@@ -147,6 +148,13 @@ class StockOptimizer : public EngineAdapter {
     return *handle;
   }
 
+  static bool needs_whole_tensors(Step& step, OpenGroup& group) {
+    if (!group.needs_whole_tensors)
+      group.needs_whole_tensors =
+          read_group(step.call, group.schema.defaults(), group.options).needs_whole_tensors();
+    return *group.needs_whole_tensors;
+  }
+
   /// The engine wants exactly one group for each of the library's.
   Reason open_with_state(Step& step, OpenGroup& group, std::size_t g, py::handle own) {
     group.handles[0][1] = handle_for(step, group, false, false);
@@ -180,7 +188,7 @@ class StockOptimizer : public EngineAdapter {
     const ArrayKind& kind = kind_of(param);
     const py::object spec = kind.is_dtensor() ? kind.spec.of(param) : py::object();
     if (spec) {
-      if (group.schema.needs_whole_tensors || group.schema.needs_all_tensors || is_bitsandbytes())
+      if (needs_whole_tensors(step, group) || group.schema.needs_all_tensors || is_bitsandbytes())
         return "its parameters are DTensors, and its rule is not element-wise";
       if (!spec.is(known.spec)) known.grad_spec = {};
       if (!is_aligned(spec, grad, known.grad_spec))

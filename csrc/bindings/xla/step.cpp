@@ -147,7 +147,8 @@ class StepCall {
       // A statistic is stored with its axes in the order in which the rule sees them.
       if (slot.role == detail::Role::scales) {
         tensor = detail::flat(tensor);
-      } else if (slot.role != detail::Role::statistic || axes.size() != tensor.shape.size()) {
+      } else if (slot.role != detail::Role::statistic ||
+                 (axes.size() != tensor.shape.size() && !schema_.is_traced)) {
         tensor = arranged(tensor, axes);
       }
       engine_.bind(param.state[k], tensor);

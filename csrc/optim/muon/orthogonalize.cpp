@@ -15,16 +15,14 @@ namespace detail {
 namespace {
 
 void check_tensors(Checker& check, std::span<const Tensor> matrices, std::span<const Tensor> out,
-                   const Muon::Options& options) {
+                   const Hyperparameters& group) {
   check.length("out", out.size(), matrices.size());
   AliasCheck aliasing(check, matrices.size());
   for (std::size_t i = 0; i < matrices.size(); ++i) {
     const Name name{"tree", i};
     const Tensor& x = matrices[i];
     check.floating(name, x);
-    if (std::ssize(x.shape) < Muon::row_axis(options) + 2)
-      check.fail(name, "has shape " + to_text(x.shape) + ", which holds no matrix: leave it out");
-    if (const std::string problem = Muon::misfit(options, x.shape); !problem.empty())
+    if (const std::string problem = orthogonalize_misfit(group, x.shape); !problem.empty())
       check.fail(name, problem);
     check.like({"out", i}, out[i], x.shape, x.dtype);
     if (!same_view(x, out[i])) aliasing.read(name, x);
@@ -79,32 +77,61 @@ class OrthogonalizedBatch {
 
 }  // namespace
 
+struct Orthogonalizer::Plan {
+  Muon::Options options;
+  std::vector<Tensor> out;
+  std::vector<MuonParameter> params;
+  Schedule schedule;
+  std::list<OrthogonalizedBatch> batches;  ///< They must stay in place.
+};
+
+Orthogonalizer::Orthogonalizer(std::span<const Tensor> matrices, std::span<const Tensor> out,
+                               const Hyperparameters& group)
+    : plan_(new Plan{group.as<Muon::Options>(), {out.begin(), out.end()}, {}, {}, {}}) {
+  plan_->params.reserve(matrices.size());
+  for (std::uint32_t i = 0; i < matrices.size(); ++i)
+    plan_->params.push_back({i, i, 0, {matrices[i]}, {}, {}});
+  plan_->schedule = make_schedule(plan_->params, {&plan_->options, 1}, false);
+}
+
+Orthogonalizer::~Orthogonalizer() = default;
+
+std::size_t Orthogonalizer::scratch_bytes() const { return plan_->schedule.bytes; }
+
+void Orthogonalizer::plan(Executor& executor, const Checker& check, char* scratch) {
+  for (const Team& team : plan_->schedule.teams) {
+    for (const ScheduledBatch& batch : team.batches) {
+      plan_->batches.emplace_back(executor, check, plan_->schedule, team, batch, plan_->out,
+                                  Scratch(executor.device(), scratch + team.offsets.iteration));
+    }
+  }
+}
+
+void Orthogonalizer::run(const Executor& executor) const {
+  for (const OrthogonalizedBatch& batch : plan_->batches)
+    batch.run(executor,
+              {{}, plan_->options.eps, input_scale(plan_->schedule.iterations[0]), nullptr});
+}
+
+std::string orthogonalize_misfit(const Hyperparameters& group, const Dims& shape) {
+  const auto& options = group.as<Muon::Options>();
+  if (std::ssize(shape) >= Muon::row_axis(options) + 2) return Muon::misfit(options, shape);
+  return "has shape " + to_text(shape) + ", which holds no matrix: leave it out";
+}
+
 void orthogonalize(std::span<const Tensor> matrices, std::span<const Tensor> out,
                    Hyperparameters group, const Context& context) {
   Checker check("orthogonalize", context);
   group.validate(check, Name::kWhole);
-  const auto muon = group.as<Muon::Options>();
-  check_tensors(check, matrices, out, muon);
-
-  std::vector<MuonParameter> params;
-  params.reserve(matrices.size());
-  for (std::uint32_t i = 0; i < matrices.size(); ++i)
-    params.push_back({i, i, 0, {matrices[i]}, {}, {}});
-  const Schedule schedule = make_schedule(params, {&muon, 1}, false);
-  if (schedule.teams.empty()) return;
+  check_tensors(check, matrices, out, group);
+  Orthogonalizer all(matrices, out, group);
+  if (all.scratch_bytes() == 0) return;
 
   Executor executor(check.device(), context);
-  char* scratch = aligned(executor.allocate_large(schedule.bytes + Scratch::kAlignment));
-  std::list<OrthogonalizedBatch> batches;  // They must stay in place.
-  for (const Team& team : schedule.teams) {
-    for (const ScheduledBatch& batch : team.batches) {
-      batches.emplace_back(executor, check, schedule, team, batch, out,
-                           Scratch(executor.device(), scratch + team.offsets.iteration));
-    }
-  }
+  all.plan(executor, check,
+           aligned(executor.allocate_large(all.scratch_bytes() + Scratch::kAlignment)));
   executor.commit();
-  const FindInputFactors find{{}, muon.eps, input_scale(schedule.iterations[0]), nullptr};
-  for (const OrthogonalizedBatch& batch : batches) batch.run(executor, find);
+  all.run(executor);
 }
 
 }  // namespace detail

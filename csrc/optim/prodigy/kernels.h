@@ -64,10 +64,17 @@ struct UpdateEstimate : Decision {
 
   Groups<ProdigyOptions> groups;
   bool* is_void;
+  /// Whether the sums were taken in float32. Their last digits then depend on the layout of the
+  /// weights, and are dropped so that the estimate does not.
+  bool is_narrow;
 
   OPTIMCORE_DEVICE_INLINE void report(const std::array<double, kSums>& sums) const {
+    const std::uint64_t kept = ~std::uint64_t{0} << (is_narrow ? 29 : 0);
+    const auto cut = [&](double x) {
+      return __builtin_bit_cast(double, __builtin_bit_cast(std::uint64_t, x) & kept);
+    };
     *is_void = sums[1] == 0;
-    if (!*is_void) Prodigy::estimate(groups, sums[0], sums[1]);
+    if (!*is_void) Prodigy::estimate(groups, cut(sums[0]), cut(sums[1]));
   }
 };
 

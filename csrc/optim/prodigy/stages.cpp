@@ -31,6 +31,7 @@ class ProdigyStages final : public ElementwiseStages<Rule> {
   void clear(std::size_t expected) override {
     Base::clear(expected);
     samples_.clear(expected);
+    has_float64_ = false;
   }
 
   void add_idle() override {
@@ -55,6 +56,7 @@ class ProdigyStages final : public ElementwiseStages<Rule> {
       operands[k] = &(slices[k] = flat_slice(*operands[k], step));
     }
     samples_.add(operands);
+    has_float64_ = has_float64_ || param.weight.dtype == DType::float64;
     return Base::add(param);
   }
 
@@ -75,7 +77,8 @@ class ProdigyStages final : public ElementwiseStages<Rule> {
     const std::size_t entries = samples_.entries.size();
     this->compute_coefficients(executor, squares);
     executor.reduce(this->template kernel<MeasureProgress>(), measure_, sums_, Scope::model);
-    executor.decide(UpdateEstimate{{}, step.groups, is_void_}, sums_.per_entry, entries);
+    const bool is_narrow = executor.device().is_cuda() && !has_float64_;
+    executor.decide(UpdateEstimate{{}, step.groups, is_void_, is_narrow}, sums_.per_entry, entries);
     executor.decide(UseEstimate{{}, step, is_void_}, nullptr, entries);
     this->apply(executor);
   }
@@ -96,6 +99,7 @@ class ProdigyStages final : public ElementwiseStages<Rule> {
   Pass<MeasureProgress::kOperands> measure_{};
   Sums sums_{};
   bool* is_void_ = nullptr;
+  bool has_float64_ = false;
 };
 
 }  // namespace

@@ -1,5 +1,7 @@
 #include "optim/state/allocator.h"
 
+#include <utility>
+
 #include "core/backend.h"
 #include "core/layout.h"
 #include "core/pinned.h"
@@ -20,6 +22,17 @@ void check_weights(Checker& check, std::span<const Tensor> weights, std::size_t 
   aliasing.check_disjoint();
 }
 
+bool OwnedState::has_same_state(StateDeclaration now, const StateDeclaration& had,
+                                std::size_t g) const {
+  const TracedRule* traced = std::exchange(now.traced, had.traced);
+  if (traced == had.traced) return now == had;
+  for (const auto& param : params_) {
+    if (param.group == g && traced->used_slots(param.rank) != had.traced->used_slots(param.rank))
+      return false;
+  }
+  return now == had;
+}
+
 void OwnedState::check_suffices(const Checker& check, std::size_t g,
                                 const Hyperparameters& now) const {
   const Hyperparameters& made = options_.at(g);
@@ -28,7 +41,7 @@ void OwnedState::check_suffices(const Checker& check, std::size_t g,
     if (field.type == Field::Type::number || field.type == Field::Type::optional_number) continue;
     Hyperparameters changed = made;
     changed.copy_field(field, now);
-    if (changed.declaration() != had)
+    if (!has_same_state(changed.declaration(), had, g))
       check.fail({field.name}, "cannot change: it needs other state");
   }
   const StateDeclaration needs = now.declaration();
@@ -53,7 +66,7 @@ std::size_t OwnedState::room(const StateSlot& slot) const {
 OwnedState::Addition OwnedState::prepare(Checker& check, std::span<const Tensor> weights,
                                          std::vector<Hyperparameters> groups,
                                          std::span<const std::size_t> membership) {
-  Addition added{std::move(groups), {membership.begin(), membership.end()}, {}, {}, 0, {}};
+  Addition added{std::move(groups), {membership.begin(), membership.end()}, {}, {}, {}, 0, {}};
   for (std::size_t g = 0; g < added.groups.size(); ++g) {
     added.groups[g].check_agreement(check, options_.size() + g,
                                     options_.empty() ? added.groups[0] : options_[0]);
@@ -63,6 +76,7 @@ OwnedState::Addition OwnedState::prepare(Checker& check, std::span<const Tensor>
     group.check_shape(check, params_.size() + i, weights[i].shape);
     group.check_dtype(check, params_.size() + i, weights[i].dtype);
     added.dtypes.push_back(weights[i].dtype);
+    added.ranks.push_back(weights[i].shape.size());
     added.slots.push_back(cache_.slots(*cache_.declaration(group.for_shape(weights[i].shape)),
                                        cache_.layout(weights[i])));
   }
@@ -90,7 +104,8 @@ void OwnedState::extend(const Addition& added, const Tensor& block) {
   // In the order in which a step checks them, which keeps its aliasing check cheap.
   for (std::size_t i = 0; i < added.slots.size(); ++i) {
     if (i < added.dtypes.size()) {
-      params_.push_back({added.slots[i], places, added.membership[i], added.dtypes[i]});
+      params_.push_back(
+          {added.slots[i], places, added.membership[i], added.dtypes[i], added.ranks[i]});
     } else {
       groups_.push_back({added.slots[i], places});
     }

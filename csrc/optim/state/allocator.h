@@ -28,6 +28,7 @@ class OwnedState {
     std::vector<Hyperparameters> groups;
     std::vector<std::size_t> membership;
     std::vector<DType> dtypes;
+    std::vector<std::size_t> ranks;
     /// For each parameter, and then for each group if the rule keeps any state for those.
     std::vector<std::shared_ptr<const Slots>> slots;
     std::size_t bytes = 0;  ///< A multiple of 8.
@@ -68,13 +69,18 @@ class OwnedState {
     std::shared_ptr<const Slots> slots;
     std::array<char*, 2> data;  ///< By whether a slot is offloaded.
     std::size_t group = 0;
-    DType dtype = {};  ///< Of the weight that it was made for.
+    // Of the weight that it was made for.
+    DType dtype = {};
+    std::size_t rank = 0;
   };
 
   const Placed& placed(std::size_t position) const {
     return position < params_.size() ? params_[position] : groups_.at(position - params_.size());
   }
   std::size_t room(const StateSlot& slot) const;
+  /// For the weights of group `g`. A traced rule's options may differ as long as their slots do
+  /// not.
+  bool has_same_state(StateDeclaration now, const StateDeclaration& had, std::size_t g) const;
 
   Averages averages_;
   MetadataCache cache_;

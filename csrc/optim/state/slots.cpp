@@ -12,6 +12,12 @@ std::optional<Dims> flat_slice_shape(const Dims& weight, std::int64_t step) {
   return Dims{ceil_div(layout_of(DType::int8, weight).size(), step)};
 }
 
+std::optional<Dims> shape_without_axis(const Dims& weight, std::int64_t axis) {
+  std::vector<std::int64_t> shape(weight.begin(), weight.end());
+  if (axis <= std::ssize(shape)) shape.erase(shape.end() - axis);
+  return Dims(shape);
+}
+
 std::optional<Dims> weight_shape(const Dims& weight, std::int64_t /*unused*/) { return weight; }
 
 const char* scales_name(int number) {
@@ -36,6 +42,9 @@ Slots slots_for(const StateDeclaration& declaration, const Tensor& weight) {
   };
   const bool all_bfloat16 =
       declaration.format == StateFormat::like_weight && weight.dtype == DType::bfloat16;
+  const UsedSlots used = declaration.traced != nullptr
+                             ? declaration.traced->used_slots(weight.shape.size())
+                             : UsedSlots{~0U, ~0U};
   Slots slots = {{{"step"}, Role::count, 0, Encoding::full, shaped(DType::int64, {})}};
   if (!declaration.uses_count) slots[0].spec.used_if = true;  // A checkpoint may lack it.
   const auto add_optional = [&](const char* name, Role role, DType dtype) {
@@ -49,7 +58,7 @@ Slots slots_for(const StateDeclaration& declaration, const Tensor& weight) {
   }
   for (int k = 0; k < std::ssize(declaration.moments); ++k) {
     const SlotSpec& spec = declaration.moments[k];
-    if (!spec.is_used()) continue;
+    if (!spec.is_used() || (used.moments >> k & 1) == 0) continue;
     const StateDType stored = k == 0 ? declaration.first_moment_dtype : declaration.state_dtype;
     Encoding asked = real == DType::float32 ? encoding_for(stored) : Encoding::full;
     Encoding encoding = std::min(asked, encoding_for(spec.coarsest));
@@ -75,7 +84,7 @@ Slots slots_for(const StateDeclaration& declaration, const Tensor& weight) {
   for (int k = 0; k < std::ssize(declaration.statistics); ++k) {
     const SlotSpec& spec = declaration.statistics[k];
     const auto shape = spec.shape(weight.shape, spec.shape_argument);
-    if (!shape || !spec.is_used()) continue;
+    if (!shape || !spec.is_used() || (used.statistics >> k & 1) == 0) continue;
     const bool is_narrow = all_bfloat16 && is_as_large_as_weight(spec);
     const DType dtype = spec.always_float64 ? DType::float64 : is_narrow ? DType::bfloat16 : real;
     const Tensor layout =
@@ -92,6 +101,7 @@ Slots slots_for(const StateDeclaration& declaration, const Tensor& weight) {
 
 Dims summed_axes(const StateSlot& slot) {
   if (slot.role != Role::statistic || !slot.follows_weight()) return {};
+  if (slot.spec.shape == shape_without_axis) return {-slot.spec.shape_argument};
   Dims twos = slot.layout.shape;
   std::ranges::fill(twos, 2);
   const Dims shape = slot.spec.shape(twos, slot.spec.shape_argument).value();

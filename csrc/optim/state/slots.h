@@ -16,12 +16,14 @@
 namespace optimcore::detail {
 
 /// The shape of a statistic for a weight of this shape, or none if that weight does without it.
-/// But for these first two, it is the weight's with 1 for some axes.
+/// But for those below, it is the weight's with 1 for some axes.
 using ShapeFunction = std::optional<Dims> (*)(const Dims& weight, std::int64_t argument);
 
 std::optional<Dims> scalar_shape(const Dims& weight, std::int64_t unused);
 /// Every `step`-th element, in row-major order.
 std::optional<Dims> flat_slice_shape(const Dims& weight, std::int64_t step);
+/// The weight's, without the axis that is this far from the end, counting from 1.
+std::optional<Dims> shape_without_axis(const Dims& weight, std::int64_t axis);
 /// The weight's own. Such a statistic may have any layout, and all others are row-major.
 std::optional<Dims> weight_shape(const Dims& weight, std::int64_t unused);
 
@@ -63,6 +65,23 @@ enum class StateFormat : std::uint8_t {
   block_dynamic,  ///< Moments are bitsandbytes' codes.
 };
 
+/// A bit for each of a rule's moments and statistics.
+struct UsedSlots {
+  unsigned moments = 0, statistics = 0;
+
+  bool operator==(const UsedSlots&) const = default;
+};
+
+/// What only tracing shows of a rule that is written in Python. Both may throw what that does.
+class TracedRule {
+ public:
+  virtual ~TracedRule() = default;
+
+  virtual UsedSlots used_slots(std::size_t rank) const = 0;
+  /// Whether it treats each element by itself, and so can step any part of a tensor.
+  virtual bool is_elementwise() const = 0;
+};
+
 /// All that a group's options say about its state.
 struct StateDeclaration {
   const char* rule = nullptr;
@@ -77,6 +96,7 @@ struct StateDeclaration {
   /// Weights of a lower rank follow the rule's fallback.
   std::int64_t least_rank = 0;
   StateFormat format = StateFormat::by_options;
+  const TracedRule* traced = nullptr;
 
   bool operator==(const StateDeclaration&) const = default;
 };
@@ -109,8 +129,8 @@ using Slots = std::vector<StateSlot>;
 Slots slots_for(const StateDeclaration& declaration, const Tensor& weight);
 Slots group_slots_for(const StateDeclaration& declaration, Device device);
 
-/// The axes along which a statistic that follows its weight has length 1, whatever that one's
-/// shape.
+/// The axes of its weight that a statistic which follows it lacks, or has with length 1 whatever
+/// the weight's shape. A negative one counts from the end.
 Dims summed_axes(const StateSlot& slot);
 
 /// The name of the scales of moment `number`.

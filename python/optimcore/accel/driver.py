@@ -68,7 +68,7 @@ class Driver:
         library = self._library
         self._adapter = _Adapter(
             dict(self._row.keys),
-            library.state_is_like_weight,
+            library.state_is_like_weight and not self._row.has_float32_state,
             library.is_usual_table,
             Torch.placement,
         )

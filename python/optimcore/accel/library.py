@@ -39,6 +39,8 @@ class Row:
     keys: Mapping[str, Any] = field(default_factory=dict)
     #: The relative error of an update that rounding can explain.
     tolerance: float = 1e-3
+    #: Set if its state is float32 in a library whose other state is like the weights.
+    has_float32_state: bool = False
 
     @cached_property
     def known(self) -> frozenset[str]:

@@ -196,7 +196,9 @@ def _require_stock(optimizer: Optimizer, stock: Function, library: Library, row:
         raise Declined("other code has wrapped its step")
     parts = [(optimizer, name) for name in library.parts]
     # In torch and timm, a function that is named as the step's module does the arithmetic.
-    parts.append((sys.modules[stock.__module__], stock.__module__.rpartition(".")[2].lstrip("_")))
+    module, name = sys.modules[stock.__module__], stock.__module__.rpartition(".")[2].lstrip("_")
+    if not isinstance(getattr(module, name, None), type):
+        parts.append((module, name))
     for owner, name in parts:
         if not _is_original(getattr(owner, name, None), library):
             raise Declined(f"the program overrides its {name}")

@@ -12,16 +12,20 @@ from ._group_norm import group_norm
 from ._muon import muon, orthogonalize
 from ._norms import global_norm, unitwise_norm
 from ._optimizers import adagrad, lars, rmsprop, sgd
+from ._traced import adadelta, adamax, from_rule
 
 __all__ = [
+    "adadelta",
     "adafactor",
     "adagrad",
     "adam",
+    "adamax",
     "adamw",
     "adaptive_grad_clip",
     "clip",
     "clip_by_block_rms",
     "clip_by_global_norm",
+    "from_rule",
     "global_norm",
     "group_norm",
     "lamb",

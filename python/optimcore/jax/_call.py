@@ -81,7 +81,7 @@ class Call:
         return [(2, mesh_axes(axes, leaf.names))]
 
     def on_shards(self, axes: Axes, shared: Shared, operands: Sequence[Operands]) -> list[Operands]:
-        if not self.groups[0].schema.needs_whole_tensors:
+        if not self.groups[0].needs_whole_tensors:
             return self._launch(axes, shared, operands, [])
         grads = [x.grad for x in operands]
         sums = [self.sums_of(axes, *pair) for pair in zip(self.leaves, grads, strict=True)]

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import jax
@@ -47,6 +49,10 @@ class Group:
     def schema(self) -> _core.Schema:
         return _core.schema_named(self.rule)
 
+    @property
+    def needs_whole_tensors(self) -> bool:
+        return self.schema.needs_whole_tensors(self._values())
+
     def _values(self) -> dict[str, Any]:
         """A traced number's placeholder is valid, and switches on all that its value could."""
 
@@ -55,7 +61,7 @@ class Group:
                 return tuple(constant(name, part) for part in value)
             if not isinstance(value, Traced):
                 return value
-            return {"eps": 0.0, "decay_rate": -0.5}.get(name, 0.5)
+            return 0.5 if self.schema.is_traced else {"eps": 0.0, "decay_rate": -0.5}.get(name, 0.5)
 
         return {name: constant(name, value) for name, value in self.options}
 
@@ -73,6 +79,15 @@ class Group:
         """All but the count. No slot's presence depends on a length that is symbolic."""
         lengths = [n if isinstance(n, int) else 2 for n in shape]
         return tuple(as_slots(self.schema.slots(self._values(), lengths, dtype))[1:])
+
+    def slot_names(self) -> list[str]:
+        """Those of 16-bit vectors and matrices, which have all that a built-in rule may need."""
+        names: dict[str, None] = {}
+        for shape, dtype in product([(2,), (2, 2)], ["bfloat16", "float16"]):
+            # A traced rule need not be for these ranks. Its errors come with the real weights.
+            with suppress(*(ValueError, TypeError) * self.schema.is_traced):
+                names |= dict.fromkeys(slot.name for slot in self.slots(shape, dtype))
+        return list(names)
 
 
 class Hyperparameters:
@@ -118,7 +133,10 @@ class Hyperparameters:
     def known(self, where: str, numbers: list[Number] | None = None) -> list[float]:
         """For a dry run. What is not known yet is replaced by a number that is valid there."""
         valid = {LR: 0.0, LIMIT: 1.0}
-        if isinstance(rate := self.group.get("decay_rate"), Traced):
+        if (
+            isinstance(rate := self.group.get("decay_rate"), Traced)
+            and not self.group.schema.is_traced
+        ):
             valid[rate.index] = -0.5
         found = []
         for index, number in enumerate(self._sources if numbers is None else numbers):

@@ -38,13 +38,18 @@ class Leaf:
     layout: Layout
     slots: tuple[Slot, ...]
     has_16_bits: bool
+    #: A traced rule that is not element-wise gets all of the leaf on each device.
+    is_gathered: bool
 
     @staticmethod
     def of(position: int, weight: Any, group: Group, layout: Layout | None = None) -> "Leaf":
         layout = layout or Layout(tuple(range(weight.ndim)))
         seen = [weight.shape[k] for k in layout.axes] or [weight.size] * min(weight.ndim, 1)
         slots = group.slots(tuple(seen), weight.dtype.name)
-        return Leaf(position, group, weight.shape, layout, slots, weight.dtype.itemsize == 2)
+        is_gathered = group.schema.is_traced and group.needs_whole_tensors
+        return Leaf(
+            position, group, weight.shape, layout, slots, weight.dtype.itemsize == 2, is_gathered
+        )
 
     @property
     def rounds_stochastically(self) -> bool:
@@ -61,13 +66,21 @@ class Leaf:
         """Of the weight's axes. One that lies within a block of int8 state stays whole."""
         has_scales = any(slot.role == "scales" for slot in self.slots)
         last = _block_axis(self.shape) if has_scales else len(self.shape)
+        if self.is_gathered:
+            last = -1
         return tuple(f"t{self.position}x{k}" if k <= last else None for k in range(len(self.shape)))
 
     def is_factor(self, slot: Slot) -> bool:
         """Whether it is a row or column statistic, whose axes are in the order of `layout`."""
         return slot.role == "statistic" and len(self.layout.axes) >= 2
 
+    def is_small(self, slot: Slot) -> bool:
+        """Whether it is a traced rule's state that lacks some of the weight's axes, or all."""
+        return slot.role == "statistic" and self.group.schema.is_traced
+
     def names_of(self, slot: Slot) -> Names:
+        if self.is_small(slot):
+            return (None,) * len(slot.shape)
         if not self.is_factor(slot):
             return self.names
         axes = enumerate(self.layout.axes)

@@ -121,7 +121,7 @@ def _iteration(coefficients: Any, steps: int) -> dict[str, Any]:
     return {"ns_coefficients": tuple(map(tuple, table.tolist())), "ns_steps": len(table)}
 
 
-def _use_blas() -> None:
+def use_blas() -> None:
     """The CPU multiplies with the BLAS of scipy, which JAX depends on."""
     from scipy.linalg import cython_blas
 
@@ -154,7 +154,7 @@ def muon(
     """`optax.contrib.muon`, without `adaptive` and with its default `preconditioning` only."""
     if adaptive or preconditioning != "frobenius":
         raise ValueError("muon: adaptive must be False, and preconditioning 'frobenius'")
-    _use_blas()
+    use_blas()
     options = _iteration(ns_coeffs, ns_steps) | first_moment("muon: mu_dtype", mu_dtype)
     options |= {"momentum": beta, "nesterov": nesterov, "eps": eps, "weight_decay": weight_decay}
     options |= {"use_muon": True, "optax.is_on": True}
@@ -189,7 +189,7 @@ def orthogonalize(
         for number in jax.tree.leaves(value):
             _ffi.static(f"orthogonalize: {name}", number)
     _core.orthogonalize([], given)  # This checks them.
-    _use_blas()
+    use_blas()
     numbers = tuple(_core.schemas["Muon"].pack(given)[0])
     arrays, structure, paths = _ffi.flatten("orthogonalize", "tree", tree)
     _ffi.check("orthogonalize", arrays, arrays, numbers, (), paths)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from .._types import Array, Tree
-from ..state.slots import Slot
+from ..state.slots import Slot, summed_shape
 from . import _ffi
 from ._leaves import Leaf, scales_shape
 from ._sharding import Axes, Sharded
@@ -42,6 +42,10 @@ def _local_encode(square: bool, _: Axes, values: Array) -> list[Array]:
 
 def _zeros(leaf: Leaf, slot: Slot, weight: Array, dtype: Any) -> Array:
     """They are sharded as the weight is."""
+    if leaf.is_small(slot):
+        return jnp.zeros(
+            summed_shape(leaf.shape, slot.summed_axes) if slot.follows_weight else (), dtype
+        )
     zeros = jnp.zeros_like(weight, dtype)
     if not leaf.is_factor(slot):
         return zeros
@@ -81,6 +85,10 @@ _IN_OPTAX: dict[tuple[str, str], tuple[str, str, int]] = {
         for rule in ("Adam", "AdamW", "RAdam", "LAMB")
         for slot, field in (("exp_avg", "mu"), ("exp_avg_sq", "nu"))
     },
+    ("Adamax", "exp_avg"): ("ScaleByAdamState", "mu", 1),
+    ("Adamax", "exp_inf"): ("ScaleByAdamState", "nu", 1),
+    ("Adadelta", "square_avg"): ("ScaleByAdaDeltaState", "e_g", 1),
+    ("Adadelta", "acc_delta"): ("ScaleByAdaDeltaState", "e_x", 1),
     ("Lion", "exp_avg"): ("ScaleByLionState", "mu", 1),
     ("SGD", "momentum_buffer"): ("TraceState", "trace", 1),
     ("LARS", "trace"): ("TraceState", "trace", -1),
@@ -135,7 +143,9 @@ class OptaxState:
         return self._fields[pattern, field]
 
     def __call__(self, leaf: Leaf, slot: Slot) -> Array:
-        pattern, field, sign = _IN_OPTAX[leaf.group.rule, slot.name]
+        if (key := (leaf.group.schema.name, slot.name)) not in _IN_OPTAX:
+            raise ValueError(f"{self._where} has no place for {slot.name}: start from init")
+        pattern, field, sign = _IN_OPTAX[key]
         shape, axes = leaf.shape, leaf.layout.axes
         if leaf.is_factor(slot):
             summed, kept = (axes[-1], axes[-2]) if slot.name == "row_var" else axes[-2:]

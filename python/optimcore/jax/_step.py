@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from itertools import chain, product
+from itertools import chain
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,7 @@ import optax
 from .._types import Array, Tree
 from . import _ffi
 from ._call import Call, Operands, Shared
-from ._groups import NORM, Group, Hyperparameters, is_traced
+from ._groups import NORM, Hyperparameters, is_traced
 from ._leaves import Layout, Leaf, per_leaf
 from ._norms import global_norm
 from ._state import OptaxState, Source, State, filler, first_slots
@@ -41,6 +41,8 @@ class Rule(NamedTuple):
     call: type[Call] = Call
     #: Leaves of one call.
     most_leaves: int = _ffi.TENSORS_PER_CALL
+    #: Whatever its options are.
+    reads_weights: bool = False
 
 
 class Choice(NamedTuple):
@@ -108,11 +110,7 @@ class Optimizer:
 
     def _moments(self, params: Tree, flat: _ffi.Flat, source: Source) -> dict[str, Tree]:
         # The keys must not depend on the leaves: optax's tools compare with those of an empty tree.
-        kinds = list(product([(2,), (2, 2)], ["bfloat16", "float16"]))
-        names = [
-            list(dict.fromkeys(slot.name for kind in kinds for slot in each.group.slots(*kind)))
-            for each in self._values
-        ]
+        names = [each.group.slot_names() for each in self._values]
         trees: dict[str, list[Array]] = defaultdict(lambda: [None] * len(flat.leaves))
         leaves = self._leaves(params, flat)
         for _, leaf in leaves:
@@ -160,7 +158,7 @@ class Optimizer:
     def update(
         self, updates: Tree, state: State, params: Tree = None, **_: Any
     ) -> tuple[Tree, State]:
-        if params is None and any(_reads_weights(values.group) for values in self._values):
+        if params is None and any(map(_reads_weights, self._rules, self._values)):
             raise ValueError(f"{self._where}: update needs params")
         if params is None and self._rounds_weights(updates):
             raise ValueError(f"{self._where}: update needs params, to round 16-bit weights")
@@ -203,7 +201,7 @@ class Optimizer:
             batches[rule, direct].append(leaf)
         for (rule, direct), batch in batches.items():
             values, most = self._values[rule], self._rules[rule].most_leaves
-            if len(batch) > most and values.group.schema.needs_whole_tensors:
+            if len(batch) > most and values.group.needs_whole_tensors:
                 batch.sort(key=lambda leaf: leaf.shape)  # Matrices of one shape go together.
             numbers = values.at(count)
             known = values.known(where, numbers)
@@ -233,9 +231,11 @@ class Optimizer:
         )
 
 
-def _reads_weights(group: Group) -> bool:
+def _reads_weights(rule: Rule, values: Hyperparameters) -> bool:
+    group = values.group
     return (
-        group.schema.needs_whole_tensors
+        rule.reads_weights
+        or group.needs_whole_tensors
         or group.get("weight_decay") not in (None, 0)
         or group.get("ema_decay") is not None
     )

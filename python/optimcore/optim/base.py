@@ -42,22 +42,23 @@ class Optimizer:
     track_norms = False
     #: None unless the last step was tracked. A parameter without a gradient has zeros.
     last_norms: Norms | None = None
-    #: Its name in the core, which is that of our class.
+    #: Its name in messages and checkpoints, and that in the core. Only a traced rule's differ.
     _rule: ClassVar[str]
+    _key: ClassVar[str]
     #: Entries of its state dict that it keeps itself, as attributes with a leading underscore.
     _flags: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls: Any, **options: Any) -> None:
         super().__init_subclass__(**options)
         if cls.__module__.startswith("optimcore."):
-            cls._rule = cls.__name__
+            cls._rule = cls._key = cls.__name__
             cls.__init__ = with_keywords(cls.__init__, DEFAULTS)
 
     def _start(self, arguments: Mapping[str, Any]) -> None:
         """Sets the optimizer up from the arguments of its constructor."""
         values = gather(self._rule, arguments, DEFAULTS)
         params = as_tree(values.pop("params"))
-        self._table = GroupTable(self._rule, values, can_grow=isinstance(params, list))
+        self._table = GroupTable(self._key, values, can_grow=isinstance(params, list))
         self._table.add(params, self._check_new_group)
 
     def _check_new_group(self, values: dict[str, Any], given: Collection[str]) -> None:
@@ -158,7 +159,7 @@ class Optimizer:
             return self._table.for_pickle() | {"state": self.state_dict(), "attributes": own}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        self._table = GroupTable.from_pickle(self._rule, saved)
+        self._table = GroupTable.from_pickle(self._key, saved)
         Optimizer.load_state_dict(self, saved["state"])
         vars(self).update(saved["attributes"])
 

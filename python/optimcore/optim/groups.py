@@ -100,10 +100,10 @@ class GroupTable:
     A group's *lineage* is the groups around it from the outermost in, and then itself.
     """
 
-    def __init__(self, rule: str, values: Values, can_grow: bool) -> None:
-        self.rule, self.can_grow = rule, can_grow
+    def __init__(self, key: str, values: Values, can_grow: bool) -> None:
+        self.rule, self.can_grow = _core.schema_named(key).name, can_grow
         self.lock = threading.RLock()
-        self.engine = _core.PlainOptimizer(rule)
+        self.engine = _core.PlainOptimizer(key)
         self.shared = {name: values[name] for name in SHARED}
         self.defaults = {name: value for name, value in values.items() if name not in SHARED}
         self.lineages: list[list[Group]] = []
@@ -180,13 +180,14 @@ class GroupTable:
         }
 
     @staticmethod
-    def from_pickle(rule: str, saved: Values) -> "GroupTable":
-        values = _core.schemas[rule].defaults() | DEFAULTS | saved["values"]
+    def from_pickle(key: str, saved: Values) -> "GroupTable":
+        schema = _core.schema_named(key)
+        values = schema.defaults() | DEFAULTS | saved["values"]
         first = values | {k: v for g in saved["lineages"][0] for k, v in g._values.items()}
         groups = (group._values for lineage in saved["lineages"] for group in lineage)
         for options in (values, *saved["born"], *groups):
-            options.update(upgraded(rule, options, first))
-        table = GroupTable(rule, values, saved["can_grow"])
-        tree = _core.Tree(saved["params"], f"{rule}: params", Group)
+            options.update(upgraded(schema, options, first))
+        table = GroupTable(key, values, saved["can_grow"])
+        tree = _core.Tree(saved["params"], f"{schema.name}: params", Group)
         table._attach(tree, saved["lineages"], saved["membership"], saved["born"])
         return table

@@ -7,12 +7,14 @@ from typing import Any
 from .. import _core
 
 
-def upgraded(rule: str, saved: Mapping[str, Any], first: Mapping[str, Any]) -> dict[str, Any]:
+def upgraded(
+    schema: _core.Schema, saved: Mapping[str, Any], first: Mapping[str, Any]
+) -> dict[str, Any]:
     """The values that replace such options in `saved`. `first` has the first group's options."""
     # All groups then followed the first, whatever their own values.
-    changes = {k: first[k] for k in _core.schemas[rule].shared_options if k in saved and k in first}
+    changes = {k: first[k] for k in schema.shared_options if k in saved and k in first}
     if isinstance(limit := saved.get("max_grad_norm"), numbers.Real) and limit == 0:
         changes["max_grad_norm"] = None
-    if rule == "AdamWScheduleFree" and saved.get("weight_update") == "nearest":
+    if schema.name == "AdamWScheduleFree" and saved.get("weight_update") == "nearest":
         changes["weight_update"] = "stochastic"
     return changes

@@ -32,7 +32,7 @@ class Slot(NamedTuple):
     scales: str
     #: Whether its axes are its weight's, so that it is sharded with that.
     follows_weight: bool
-    #: Such a statistic has length 1 for these axes.
+    #: Such a statistic has length 1 for these axes, and lacks a negative one.
     summed_axes: Shape
     #: Whether it is in pinned host memory, while its weight is on a GPU.
     is_offloaded: bool
@@ -43,7 +43,8 @@ def as_slots(described: Iterable[tuple[Any, ...]]) -> list[Slot]:
 
 
 def summed_shape(shape: Sequence[int], axes: Collection[int]) -> Shape:
-    return tuple(1 if axis in axes else length for axis, length in enumerate(shape))
+    kept = ((axis, length) for axis, length in enumerate(shape) if axis - len(shape) not in axes)
+    return tuple(1 if axis in axes else length for axis, length in kept)
 
 
 def axis_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:

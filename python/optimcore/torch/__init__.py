@@ -13,12 +13,14 @@ from .nn import layers as _layers
 from .nn.group_norm import group_norm
 from .nn.layers import GroupNorm, replace_group_norm, restore_group_norm
 from .optim import rules as _rules
+from .optim import traced as _traced
 from .optim.adafactor import Adafactor
 from .optim.muon import Muon
 from .optim.muon_groups import muon_groups
 from .optim.prodigy import Prodigy
 from .optim.rules import *  # noqa: F403
 from .optim.schedule_free import AdamWScheduleFree
+from .optim.traced import *  # noqa: F403
 
 __all__ = [
     "Adafactor",
@@ -36,6 +38,7 @@ __all__ = [
     "restore_group_norm",
 ]
 __all__ += _rules.__all__
+__all__ += _traced.__all__
 
 # Pickles then name these by their public path, which never changes.
 for _name in __all__:

@@ -2,11 +2,15 @@
 
 from typing import ClassVar
 
+from ...rules.shipped import SHIPPED
 from ..library import LACKS_STATE, Group, Library, Mapped, Optimizer, Row
 from ..records import Declined
 
 _PLAIN = {"caution": False, "corrected_weight_decay": False}
 _OTHERS = ("foreach", "max_lr_snapshot")
+_ADAM = ("lr", "betas", "eps", "weight_decay")
+#: They take AdamW beyond the built-in rule.
+_CAUTIOUS = (*_PLAIN, "clipping_threshold")
 
 
 class Timm(Library):
@@ -32,10 +36,25 @@ class Timm(Library):
             "Lion", ("lr", "betas", "weight_decay", "maximize"), _PLAIN, _OTHERS, {"step": None}
         ),
         "timm.optim.adamw.AdamWLegacy.step": Row(
-            "AdamW",
-            ("lr", "betas", "eps", "weight_decay", "amsgrad", "maximize"),
-            _PLAIN | {"clipping_threshold": None},
-            (*_OTHERS, "capturable"),
+            "AdamW", (*_ADAM, "amsgrad", "maximize"), others=(*_OTHERS, *_CAUTIOUS, "capturable")
+        ),
+        "timm.optim.adopt.Adopt.step": Row(
+            SHIPPED["Adopt"].key,
+            (*_ADAM, *_PLAIN, "clip_exp", "decoupled", "maximize", "max_lr_snapshot"),
+            {"differentiable": False},
+            ("foreach", "capturable"),
+        ),
+        "timm.optim.adan.Adan.step": Row(
+            SHIPPED["Adan"].key,
+            (*_ADAM, "no_prox", "caution"),
+            others=("foreach",),
+            keys={"step": None},
+        ),
+        "timm.optim.adabelief.AdaBelief.step": Row(
+            SHIPPED["AdaBelief"].key,
+            (*_ADAM, "amsgrad", "decoupled_decay", "fixed_decay", "rectify", "degenerated_to_sgd"),
+            others=("foreach", "buffer"),
+            has_float32_state=True,
         ),
     }
 
@@ -45,11 +64,17 @@ class Timm(Library):
             mapped.options["adapt"] = "always" if group["always_adapt"] else "decayed"
         if row.rule == "LARS":
             mapped.options["trust_coefficient"] = group["trust_coeff"]
-        if row.rule != "LAMB":
+        if row.rule == "AdamW" and any(map(group.get, _CAUTIOUS)):
+            more = {name: group[name] for name in (*_CAUTIOUS, "max_lr_snapshot") if name in group}
+            return Mapped(
+                SHIPPED["CautiousAdamW"].key, mapped.options | {"caution": False} | more, group
+            )
+        if row.rule == "LAMB":
+            mapped.options["max_trust_ratio"] = 1 if group["trust_clip"] else None
+        elif row.rule != SHIPPED["Adan"].key:
             return mapped
         if "step" not in group:
             raise Declined(LACKS_STATE, is_routine=True)
-        mapped.options["max_trust_ratio"] = 1 if group["trust_clip"] else None
         return mapped._replace(steps=int(group["step"]))
 
     def max_grad_norm(self, optimizer: Optimizer) -> float | None:
@@ -57,5 +82,6 @@ class Timm(Library):
         return limit
 
     def finish(self, optimizer: Optimizer) -> None:
-        for group in optimizer.param_groups if "grad_averaging" in optimizer.defaults else ():
-            group["step"] += 1  # Lamb counts for each group.
+        if optimizer.defaults.keys() & {"grad_averaging", "no_prox"}:
+            for group in optimizer.param_groups:
+                group["step"] += 1  # Lamb and Adan count for each group.

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from ...rules.shipped import SHIPPED
 from ..library import Group, Library, Mapped, Optimizer, Row
 from ..records import Declined
 
@@ -31,6 +32,8 @@ class TorchOptim(Library):
         "torch.optim.sgd.SGD.step": _row(
             "SGD", *_USUAL, "momentum", "dampening", "nesterov", keys={"step": None}
         ),
+        "torch.optim.adamax.Adamax.step": _row(SHIPPED["Adamax"].key, *_ADAM),
+        "torch.optim.adadelta.Adadelta.step": _row(SHIPPED["Adadelta"].key, *_USUAL, "rho", "eps"),
         "torch.optim.rmsprop.RMSprop.step": _row(
             "RMSprop", *_USUAL, "alpha", "eps", "momentum", "centered"
         ),

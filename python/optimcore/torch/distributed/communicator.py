@@ -4,6 +4,7 @@ csrc/distributed/communicator.h describes them. They use only the groups that a 
 """
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -91,7 +92,7 @@ class Communicator:
         if joined is not parts[0]:
             torch._foreach_copy_(parts, joined.split([len(part) for part in parts]))
 
-    def add_up(self, given: Sequence[tuple[int, int, _core.Buffer]]) -> None:
+    def add_up(self, given: Sequence[tuple[int, int, _core.Buffer]], by_maximum: bool) -> None:
         """One all-reduce for each axis of a mesh along which any of these is cut."""
         sums = defaultdict(list)
         for position, axes, buffer in given:
@@ -99,7 +100,16 @@ class Communicator:
             for cut in (cut for cut in own.cuts if axes >> cut.axis & 1):
                 sums[own.mesh, cut.mesh_axis].append(torch.from_dlpack(buffer))
         for (mesh, axis), parts in sums.items():
-            self._reduce(parts, mesh.device_type, mesh.get_group(axis), dist.ReduceOp.SUM)
+            where = mesh.device_type, mesh.get_group(axis)
+            if not by_maximum:
+                self._reduce(parts, *where, dist.ReduceOp.SUM)
+                continue
+            # Backends differ in what the maximum makes of a NaN, so that travels as a flag.
+            values = torch.cat(parts)
+            pairs = torch.stack([values.nan_to_num(0, math.inf, -math.inf), values.isnan()])
+            self._reduce([pairs], *where, dist.ReduceOp.MAX)
+            values = pairs[0].masked_fill(pairs[1] > 0, math.nan)
+            torch._foreach_copy_(parts, values.split([len(part) for part in parts]))
 
     def all_to_all(self, position: int, send: _core.Buffer, receive: _core.Buffer) -> Wait:
         own = self._placements[position]

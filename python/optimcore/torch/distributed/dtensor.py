@@ -4,6 +4,7 @@ import operator
 import sys
 from collections.abc import Callable, Collection
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -26,20 +27,30 @@ def local(tensor: Array) -> Array:
 
 def wrap(part: Array, like: Array, summed_axes: Collection[int] = ()) -> Array:
     """Makes `part` this rank's share of a tensor that is sharded as `like` is, except that it has
-    length 1 along `summed_axes`."""
+    length 1 along `summed_axes`, or lacks one that is negative."""
     if not is_dtensor(like):
         return part
-    from torch.distributed.tensor import DTensor, Replicate
+    from torch.distributed.tensor import DTensor
 
     meta, placements = like._spec.tensor_meta._replace(dtype=part.dtype), like.placements
     if summed_axes:
         shape = torch.Size(summed_shape(like.shape, summed_axes))
         meta = meta._replace(shape=shape, stride=dense_strides(shape, range(len(shape))))
-        placements = tuple(
-            Replicate() if getattr(p, "dim", None) in summed_axes else p for p in placements
-        )
+        placements = tuple(_summed(p, like.ndim, summed_axes) for p in placements)
     # The constructor, because `from_local` would move an offloaded part to the mesh's device.
     return DTensor(part, type(like._spec)(like.device_mesh, placements, meta), requires_grad=False)
+
+
+def _summed(placement: Any, ndim: int, axes: Collection[int]) -> Any:
+    from torch.distributed.tensor import Replicate
+
+    axis = getattr(placement, "dim", None)
+    if axis is None or axis in axes or axis - ndim in axes:
+        return placement if axis is None else Replicate()
+    if not any(ndim + own < axis for own in axes if own < 0):
+        return placement
+    strided = {"split_factor": placement.split_factor} if hasattr(placement, "split_factor") else {}
+    return type(placement)(axis - 1, **strided)
 
 
 def copy_into(target: Array, value: Array) -> None:

@@ -98,7 +98,9 @@ class Ranks:
         voters = [own for own in self._voters if is_needed or not own.hold_other_parts]
         self._groups, self._needs_norm = groups, needs_norm
         self.agreement.start(voters, found_inf)
-        if problem := self._refusal(spans_model) or (tracks_norms and self._tracking_refusal()):
+        if problem := self._refusal(groups, spans_model) or (
+            tracks_norms and self._tracking_refusal()
+        ):
             self._params = None
             raise ValueError(problem)
         if not voters:
@@ -115,7 +117,7 @@ class Ranks:
         if not (self.matter or torch.distributed.is_initialized()):
             return
         self.follow(groups)
-        if problem := self._refusal(spans_model=False):
+        if problem := self._refusal(groups, spans_model=False):
             raise ValueError(problem)
         voters = [own for own in self._voters if not own.hold_other_parts]
         if voters and self._hashed is None:
@@ -124,18 +126,22 @@ class Ranks:
             agreement.start(voters, None)
             agreement.vote(self._hashes(bytes(len(self._placements)), True), self._hash_of_numbers)
 
-    def _refusal(self, spans_model: bool) -> str:
-        schema = self._schema
-        if self._is_flattened and (schema.needs_whole_tensors or schema.has_group_state):
+    def _needs_whole_tensors(self, groups: Groups) -> bool:
+        return any(map(self._schema.needs_whole_tensors, groups))
+
+    def _refusal(self, groups: Groups, spans_model: bool) -> str:
+        is_unplaced = self._is_flattened or self._is_flat or self._is_ambiguous
+        needs_whole = is_unplaced and self._needs_whole_tensors(groups)
+        if self._is_flattened and (needs_whole or self._schema.has_group_state):
             return f"{self._rule} needs the model's own weights, {deepspeed.RULE_REFUSAL}"
         if self._is_flattened and spans_model:
             return f"{self._rule}: {deepspeed.NORM_REFUSAL}"
-        if self._is_flat and schema.needs_whole_tensors:
+        if self._is_flat and needs_whole:
             return (
                 f"{self._rule} needs whole tensors, but FSDP has cut these into flat shards: use "
                 "FSDP2's fully_shard"
             )
-        if self._is_ambiguous and schema.needs_whole_tensors:
+        if self._is_ambiguous and needs_whole:
             return (
                 f"{self._rule} needs whole tensors, but two strided shards of one axis do not say "
                 "where their elements lie. Have FSDP2 shard another axis, with shard_placement_fn"
@@ -172,8 +178,11 @@ class Ranks:
     def _hashes(self, has_gradient: bytes, is_last: bool) -> tuple[int, ...]:
         choices = [list(map(group.get, self._choices)) for group in self._groups]
         if self._hashed is None or self._hashed[0] != (has_gradient, choices):
-            members = list(zip(self._descriptions(), map(bool, has_gradient), strict=True))
-            if not self._schema.needs_whole_tensors:  # Then only the sum of all totals counts.
+            needs_whole = self._needs_whole_tensors(self._groups)
+            members = list(
+                zip(self._descriptions(needs_whole), map(bool, has_gradient), strict=True)
+            )
+            if not needs_whole:  # Then only the sum of all totals counts.
                 members.sort(key=repr)
             # A schedule may change any number but an integer, and no collective depends on those.
             chosen = _hash_of_options(choices, lambda x: x if isinstance(x, int) else "a number")
@@ -182,14 +191,14 @@ class Ranks:
         params, gradients, options = self._hashed[1]
         return params, 2 * gradients + is_last, 4 * options + 2 * self._tracks + self._needs_norm
 
-    def _descriptions(self) -> Iterator[Any]:
+    def _descriptions(self, needs_whole: bool) -> Iterator[Any]:
         """What all ranks must have alike, for each parameter."""
         placements = iter(self._placements)
         for g, group in enumerate(self._groups):
             names = iter(group.get("param_names", ()))
             for param, own in zip(group["params"], placements, strict=False):
                 # Replicas that divide the work exchange results in the order of their memory.
-                divides = self._schema.needs_whole_tensors and (own.replica_axes or self._replicas)
+                divides = needs_whole and (own.replica_axes or self._replicas)
                 order = axis_order(param.shape, param.stride()) if divides else None
                 name, is_plain = next(names, None), own.mesh is None
                 yield g, name, own.shape, own.cuts, is_plain, param.dtype, order

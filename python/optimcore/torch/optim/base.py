@@ -27,8 +27,14 @@ from .groups import Group, path_of, tidy
 from .rule import Rule
 from .stepper import Call, Stepper
 
-_OPTION_NAMES = set(SHARED).union(*(schema.defaults() for schema in _core.schemas.values()))
 _OF_STEPPER = ("last_step", "track_norms", "last_norms")
+
+
+@functools.cache
+def _option_names(key: str) -> set[str]:
+    """Of this rule, and of all built-in ones, whose options a torch class may also have."""
+    schemas = (_core.schema_named(key), *_core.schemas.values())
+    return set(SHARED).union(*(schema.defaults() for schema in schemas))
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -89,7 +95,7 @@ class Optimizer(torch.optim.Optimizer):
         if "_stepper" not in vars(self):
             first = dict(self.param_groups[0])
             for values in (self.defaults, *self.param_groups):
-                values.update(upgraded(self._rule.name, values, first))
+                values.update(upgraded(self._rule.schema, values, first))
             self._assemble(k for k, v in DEFAULTS.items() if self.defaults.get(k, v) != v)
             for group in self.param_groups:
                 self._adopt(group)
@@ -102,7 +108,9 @@ class Optimizer(torch.optim.Optimizer):
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        groups = getattr(self, "param_groups", None) if name in _OPTION_NAMES else None
+        groups = (
+            getattr(self, "param_groups", None) if name in _option_names(self._rule.key) else None
+        )
         if name in _OF_STEPPER:
             with self._stepper.lock:
                 setattr(self._stepper, name, value)

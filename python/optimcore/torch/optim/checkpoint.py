@@ -101,7 +101,7 @@ def _read_groups(where: str, stepper: Stepper, saved: dict[str, Any], convert: b
         # Our checkpoints leave these options out where they have their defaults.
         left_out = stepper.rule.omitted if "state_dtype" in other else ()
         group = {key: own[key] for key in own.keys() if key not in left_out}  # noqa: SIM118
-        group |= _without_offload(other) | upgraded(stepper.rule.name, other, both[1][0])
+        group |= _without_offload(other) | upgraded(stepper.rule.schema, other, both[1][0])
         groups.append(group | dict(stepper.rule.constants) | {k: own[k] for k in kept if k in own})
     return groups
 

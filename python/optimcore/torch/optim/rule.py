@@ -40,7 +40,13 @@ class Rule:
     before_step: Callable[[list[Group]], None] | None = None
     #: Whether Python code runs in the middle of its steps, where Ctrl-C must wait.
     calls_python: bool = False
+    #: The name in the core of a rule that is written in Python.
+    traced_as: str | None = None
+
+    @property
+    def key(self) -> str:
+        return self.traced_as or self.name
 
     @property
     def schema(self) -> _core.Schema:
-        return _core.schema_named(self.name)
+        return _core.schema_named(self.key)

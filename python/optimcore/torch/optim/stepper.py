@@ -58,7 +58,7 @@ class Stepper:
         self.rule, self.ranks, self.lock = rule, ranks, threading.RLock()
         # An engine keeps the plan of its last step, so each device and each bucket has its own.
         helpers = rule.name_for, path_of, as_real, ranks.placement_for_core
-        make = partial(_core.TorchOptimizer, rule.name, *helpers)
+        make = partial(_core.TorchOptimizer, rule.key, *helpers)
         self._engines: dict[Any, _core.TorchOptimizer] = defaultdict(make)
         self.engine = self._engines[None]
         self.unstarted = UnstartedAverages()
