@@ -37,11 +37,12 @@ OPTIMCORE_DEVICE_INLINE void store_first([[maybe_unused]] char* to, [[maybe_unus
 #endif
 }
 
-/// Into the L2 cache. The place need not exist.
+/// Into the L1 or the L2 cache. The place need not exist.
+template <int kLevel = 2>
 OPTIMCORE_DEVICE_INLINE void prefetch(const char* data, std::int64_t offset) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(data) + offset), 0,
-                     2);
+                     4 - kLevel);
 }
 
 /// The software prefetch distance, in elements. The hardware prefetcher stops at each page's end.

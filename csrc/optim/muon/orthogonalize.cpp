@@ -31,6 +31,8 @@ void check_tensors(Checker& check, std::span<const Tensor> matrices, std::span<c
   aliasing.check_disjoint();
 }
 
+}  // namespace
+
 class OrthogonalizedBatch {
  public:
   OrthogonalizedBatch(Executor& executor, const Checker& check, const Schedule& schedule,
@@ -74,8 +76,6 @@ class OrthogonalizedBatch {
   std::vector<double> one_ = {1};
   const double* one_on_device_ = nullptr;
 };
-
-}  // namespace
 
 struct Orthogonalizer::Plan {
   Muon::Options options;

@@ -42,7 +42,9 @@ class Machine {
   using V = Lanes<T>;
 
   explicit Machine(const program::ProgramPass& pass)
-      : is_tallying_(pass.pass.tallies[0] != nullptr) {}
+      : operands_read_(pass.operands_read),
+        part_((kBatch + pass.length - 1) / pass.length),
+        is_tallying_(pass.pass.tallies[0] != nullptr) {}
 
   static std::int64_t offset_in(const std::int64_t* strides, std::int64_t index) {
     return detail::offset_in(strides, index);
@@ -55,16 +57,23 @@ class Machine {
     stride_table_ = operands.stride_table;
     scalars_ = scalars;
     tallies_ = {};
+    stream_count_ = 0;
+    for (int k = 0; k < kOperands && entry_.dense; ++k) {
+      if ((operands_read_ >> k & 1) != 0 && entry_.data[k] != nullptr)
+        streams_[stream_count_++] = {entry_.data[k], size_of(entry_.dtype[k])};
+    }
   }
 
   void move_to(const program::Walk& walk, int batch) {
     first_ = walk.first + batch * walk.step;
     length_ = batch + 1 < walk.batches ? walk.length : walk.last_length;
     vectors_ = (length_ + V::kCount - 1) / V::kCount;
-    ahead_ = 3 * walk.step;
+    prefetched_ = first_ + 2 * walk.step;
+    prefetch_end_ = prefetched_ + length_;
   }
 
   void begin(Instruction i) {
+    prefetch_part();
     if (i.x < kFirstScalar) last_ = registers_[i.x];
     out_ = registers_[i.to != program::kNowhere ? i.to : program::kMostRegisters];
   }
@@ -167,6 +176,7 @@ class Machine {
 
  private:
   static constexpr int kVectors = program::kRegisterBytes / sizeof(V);
+  static constexpr int kBatch = program::kRegisterBytes / sizeof(T), kLine = 64 / sizeof(T);
 
   /// A register, or with a step of zero a scalar.
   struct Source {
@@ -175,6 +185,20 @@ class Machine {
 
     OPTIMCORE_DEVICE_INLINE V operator[](int k) const { return data[k * step]; }
   };
+
+  struct Stream {
+    const char* data;
+    int element_bytes;
+  };
+
+  /// Each instruction asks for a part of a later batch, so that memory is busy during arithmetic.
+  void prefetch_part() {
+    const std::int64_t end = std::min(prefetched_ + part_, prefetch_end_);
+    for (; prefetched_ < end; prefetched_ += kLine) {
+      for (int k = 0; k < stream_count_; ++k)
+        prefetch<1>(streams_[k].data, prefetched_ * streams_[k].element_bytes);
+    }
+  }
 
   Source source(int operand, int place) {
     if (operand == kLast) return {last_, 1};
@@ -226,13 +250,13 @@ class Machine {
   OPTIMCORE_DEVICE_INLINE void for_each_access(int operand, Use use) {
     using General = std::conditional_t<sizeof(T) == 8, DTypes<DType::float64>, MixedDTypes>;
     const TensorEntry<kOperands>& entry = entry_;
-    const std::int64_t first = first_, ahead = ahead_;
+    const std::int64_t first = first_;
     const int whole = entry.dense ? length_ / V::kCount : 0;
     const auto dense = [&]<class Types>(Types) OPTIMCORE_INLINED {
       for (int k = 0; k < whole; ++k) {
         use(
             AccessInAnyOrder<Types, true>{
-                {entry, nullptr, first + k * V::kCount, V::kCount, pending_, ahead}, operand},
+                {entry, nullptr, first + k * V::kCount, V::kCount, pending_, 0}, operand},
             k);
       }
     };
@@ -261,8 +285,11 @@ class Machine {
   const T* scalars_ = nullptr;
   const V* last_ = nullptr;
   V* out_ = nullptr;
-  std::int64_t first_ = 0, ahead_ = 0;
-  int length_ = 0, vectors_ = 0;
+  Stream streams_[kOperands];
+  std::int64_t first_ = 0, prefetched_ = 0, prefetch_end_ = 0;
+  int length_ = 0, vectors_ = 0, stream_count_ = 0;
+  unsigned operands_read_;
+  int part_;  ///< Of a batch, in elements, that each instruction prefetches.
   bool is_tallying_;
 };
 
