@@ -49,8 +49,8 @@ TEST_CASE("compensated sums are accurate over all of float32's range") {
 }
 
 TEST_CASE("compensated sums keep many terms that are each too small to count") {
-  for (float small = 0.5F; small > 1e-9F; small *= 0.93F) {
-    std::vector<float> values(1024, small);
+  for (int k = 0; k < 280; ++k) {
+    std::vector<float> values(1024, static_cast<float>(0.5 * std::pow(0.93, k)));
     values[0] = 1;
     CHECK(worst_error_of(values) < 1e-6);
   }

@@ -130,7 +130,7 @@ bool Variant::is_elementwise() const {
   return program(rank).is_elementwise;
 }
 
-const Schema& define(RuleDefinition definition) {
+const Schema& define(RuleDefinition&& definition) {
   const std::scoped_lock lock(registry().mutex);
   const std::string key = definition.key;
   const auto [place, is_new] = registry().schemas.try_emplace(key, std::move(definition));

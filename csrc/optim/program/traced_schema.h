@@ -57,7 +57,7 @@ class Variant final : public TracedRule {
 };
 
 /// The schema lives as long as the process, since compiled JAX programs refer to it by its key.
-const Schema& define(RuleDefinition definition);
+const Schema& define(RuleDefinition&& definition);
 
 /// Null if no rule has that key.
 const Schema* find_defined(std::string_view key);
