@@ -59,10 +59,10 @@ class ChunkInterpreter {
   OPTIMCORE_DEVICE_INLINE void run() {
     if (p_.team.coefficients[entry_].idle) return leave_idle();
     const Member own = p_.team.members[member_];
-    const bool has_vectors =
-        p_.is_over_elements && (p_.has_arrays ? own.has_vector_rows : own.has_vectors);
-    m_.open({p_.pass.entries + entry_, p_.pass.stride_table, has_vectors},
-            p_.team.template scalars_of<Real>(member_));
+    const Operands operands{
+        p_.pass.entries + entry_, p_.pass.stride_table,
+        p_.is_over_elements && (p_.has_arrays ? own.has_vector_rows : own.has_vectors)};
+    m_.open(operands, p_.team.template scalars_of<Real>(member_));
     const std::uint32_t number = chunk_ - p_.pass.first_chunk[member_];
     walk_ = p_.is_tiled ? view().tile(number) : view().chunk(number, kBatch, p_.batches_in_chunk);
     OPTIMCORE_NO_UNROLL
