@@ -17,15 +17,30 @@ namespace {
   return value != nullptr && std::string_view(value) == "1";
 }
 
-/// A BLAS has no product for two factors whose result happens to be symmetric, so the CPU computes
-/// the lower triangle in strips of this many columns. That takes 0.6 of the time.
-constexpr std::int64_t kStrip = 128;
+/// A BLAS has no product for two factors whose result happens to be symmetric, so we compute the
+/// lower triangle in strips of this many columns, and mirror it. That takes about 0.6 of the time.
+constexpr std::int64_t kStrip = 128, kCublasStrip = 512;
 
 /// At most `count` indices of one axis, from `first` on.
 Tensor narrow(Tensor stack, int axis, std::int64_t first, std::int64_t count) {
   stack.data = static_cast<char*>(stack.data) + first * stack.strides[axis];
   stack.shape[axis] = std::min(count, stack.shape[axis] - first);
   return stack;
+}
+
+/// The part of a symmetric product that has `width` columns from `first` on, from the diagonal
+/// down.
+Product strip_of(Product p, std::int64_t first, std::int64_t width) {
+  const std::int64_t side = p.out.shape[1];
+  const auto part = [&](const Tensor& whole) {
+    return narrow(narrow(whole, 1, first, side), 2, first, width);
+  };
+  if (p.addend) p.addend = part(*p.addend);
+  p.out = part(p.out);
+  p.left = narrow(p.left, 1, first, side);
+  p.right = narrow(p.right, 2, first, width);
+  p.symmetric = false;
+  return p;
 }
 
 /// Fills in what lies above the strips. The matrices are row-major.
@@ -53,12 +68,20 @@ void multiply_on_cpu(const Product& p, const Backend& backend) {
   const std::int64_t side = p.out.shape[1];
   if (p.addend) std::memcpy(p.out.data, p.addend->data, p.out.shape[0] * p.out.strides[0]);
   if (!p.symmetric || side < 2 * kStrip) return backend.context().multiply(p);
-  for (std::int64_t first = 0; first < side; first += kStrip) {
-    backend.context().multiply({narrow(narrow(p.out, 1, first, side), 2, first, kStrip),
-                                narrow(p.left, 1, first, side), narrow(p.right, 2, first, kStrip),
-                                p.alpha, p.beta});
-  }
+  for (std::int64_t first = 0; first < side; first += kStrip)
+    backend.context().multiply(strip_of(p, first, kStrip));
   (p.out.dtype == DType::float64 ? mirror<double> : mirror<float>)(p.out, backend.threads());
+}
+
+/// The strips depend on the side alone, so a matrix gets the same bits in any batch.
+[[maybe_unused]] void multiply_on_other_gpus(const Product& p, void* stream) {
+  if constexpr (cuda::kBuilt) {
+    const std::int64_t side = p.out.shape[1];
+    if (!p.symmetric || side < 2 * kCublasStrip) return cuda::multiply_with_cublas(p, stream);
+    for (std::int64_t first = 0; first < side; first += kCublasStrip)
+      cuda::multiply_with_cublas(strip_of(p, first, kCublasStrip), stream);
+    cuda::mirror(p.out, kCublasStrip, stream);
+  }
 }
 
 }  // namespace
@@ -78,9 +101,11 @@ Multiplier::Multiplier(const Checker& check, const Backend& backend, DType dtype
 void Multiplier::operator()(std::span<const Product> products) const {
   if constexpr (cuda::kBuilt) {
     if (on_hopper_) return cuda::multiply_on_hopper(products, backend_->stream());
-    if (backend_->is_cuda()) return cuda::multiply_with_cublas(products, backend_->stream());
   }
-  for (const Product& product : products) multiply_on_cpu(product, *backend_);
+  for (const Product& product : products) {
+    backend_->is_cuda() ? multiply_on_other_gpus(product, backend_->stream())
+                        : multiply_on_cpu(product, *backend_);
+  }
 }
 
 }  // namespace optimcore::detail

@@ -93,6 +93,18 @@ def test_the_error_is_at_most_torchs_or_five_percent(products, spectrum, scale):
     assert np.all(found <= allowed), (found, allowed)
 
 
+@needs_gpu
+@pytest.mark.parametrize(
+    ("dtype", "ns_steps", "allowed"), [(F32, 5, 0.02), (F32, 16, 1e-3), (F64, 5, 1e-9)], ids=str
+)
+def test_symmetric_products_that_cublas_takes_in_strips(monkeypatch, dtype, ns_steps, allowed):
+    """These are in float16, float32 and float64. The last strip has 512, 6 or 70 columns."""
+    monkeypatch.setenv("OPTIMCORE_CUBLAS_ONLY", "1")
+    grads = random_arrays(0, [(1024, 1100), (1024, 1100), (1700, 1030), (1606, 1700)], dtype)
+    moves = first_moves(TORCH_CUDA, grads, ns_steps=ns_steps)
+    assert errors(moves, grads, ns_steps=ns_steps).max() < allowed
+
+
 #: Where a few elements dwarf the rest, or many are equal, rounding to integers could lose the most.
 PATTERNS = {
     "constant": np.ones_like,

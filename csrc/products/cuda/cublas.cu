@@ -126,11 +126,9 @@ void multiply(const Session& session, const Product& p, void* stream) {
 
 void prepare_cublas(const char* operation) { session(operation); }
 
-void multiply_with_cublas(std::span<const Product> products, void* stream) {
-  const Session& own = session("a product");
-  for (const Product& product : products)
-    (product.out.dtype == DType::float64 ? multiply<double> : multiply<float>)(own, product,
-                                                                               stream);
+void multiply_with_cublas(const Product& product, void* stream) {
+  const auto in_dtype = product.out.dtype == DType::float64 ? multiply<double> : multiply<float>;
+  in_dtype(session("a product"), product, stream);
 }
 
 }  // namespace optimcore::detail::cuda

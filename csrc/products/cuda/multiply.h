@@ -15,6 +15,8 @@ void multiply_thin_on_hopper(const Product& product, void* stream);
 
 /// Throws DeviceError, in the name of `operation`, if cuBLAS cannot be loaded.
 void prepare_cublas(const char* operation);
-void multiply_with_cublas(std::span<const Product> products, void* stream);
+void multiply_with_cublas(const Product& product, void* stream);
+/// Fills each square, row-major matrix's part above its strips of columns from the part below.
+void mirror(const Tensor& stack, std::int64_t strip, void* stream);
 
 }  // namespace optimcore::detail::cuda
