@@ -72,7 +72,7 @@ __global__ void reduce_partials(const __grid_constant__ Direction pass) {
 #pragma unroll 8
   for (int partial = threadIdx.x % 32; partial < count; partial += 32)
     total.add(group_partials[partial]);
-  total = {warp_reduce<Sum>(total.first), warp_reduce<Sum>(total.second)};
+  total = team_total(total, 32);
   if (threadIdx.x % 32 == 0) group_partials[0] = total;
 }
 

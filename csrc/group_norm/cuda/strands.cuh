@@ -28,6 +28,18 @@ OPTIMCORE_DEVICE_INLINE Lanes<T, N> sigmoid(Lanes<T, N> z) {
   });
 }
 
+/// `warp_reduce<Sum>` of both sums, with half as many additions of doubles: after one exchange,
+/// each half of the team adds up one sum.
+OPTIMCORE_DEVICE_INLINE TwoSums team_total(TwoSums own, int team) {
+  if (team == 1) return own;
+  const int half = team / 2;
+  const bool is_upper = (threadIdx.x & half) != 0;
+  const double received = __shfl_xor_sync(~0U, is_upper ? own.first : own.second, half);
+  const double kept = warp_reduce<Sum>((is_upper ? own.second : own.first) + received, half);
+  const double other = __shfl_xor_sync(~0U, kept, half);
+  return is_upper ? TwoSums{other, kept} : TwoSums{kept, other};
+}
+
 template <class T>
 struct TileMemory {
   TwoSums strands[kThreads * kVector];  ///< By phase, then channel.
@@ -53,8 +65,7 @@ class TileStrands {
       const int team = kChannelsLast ? 1 : 1 << tiling_.team_shift;
 #pragma unroll
       for (int i = 0; i < kOwn; ++i) {
-        const TwoSums total{warp_reduce<Sum>(sums[0].v[i], team),
-                            warp_reduce<Sum>(sums[1].v[i], team)};
+        const TwoSums total = team_total({sums[0].v[i], sums[1].v[i]}, team);
         if (strand.leads) out[i] = total;
       }
     });

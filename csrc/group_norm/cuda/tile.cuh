@@ -107,7 +107,7 @@ class TileVisitor {
         terms = pass_.template begin<DTypes>(t_, group, {false, true});
         total = pass_.total_of(t_.sample, group, member, team);
       }
-      total = {warp_reduce<Sum>(total.first, team), warp_reduce<Sum>(total.second, team)};
+      total = team_total(total, team);
       __syncwarp();
       if (group > last) continue;
       if (!visit.writes) {
