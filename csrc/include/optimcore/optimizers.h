@@ -310,10 +310,10 @@ struct MuonOptions {
   RowSplit split = {};
   std::optional<double> normuon_beta = {};
   bool cautious_decay = false;
-  /// The weights are stored as [in, out]: the scale, `split` and NorMuon swap rows and columns.
-  bool transposed = false;
   bool maximize = false;
   Storage storage = {};
+  /// The weights are stored as [in, out]: the scale, `split` and NorMuon swap rows and columns.
+  bool transposed = false;
 };
 using Muon = Optimizer<MuonOptions>;
 
