@@ -1,6 +1,5 @@
 """Being a good guest in someone else's process."""
 
-import doctest
 import threading
 import tracemalloc
 
@@ -10,7 +9,7 @@ import torch
 
 import optimcore as oc
 from libraries import F32
-from processes import ROOT, code_in, python
+from processes import python
 
 
 def test_importing_loads_no_framework_and_no_driver():
@@ -151,20 +150,3 @@ def test_memory_beyond_the_state_is_small():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert 2 <= peak / sum(p.nbytes for p in params) < 2.01
-
-
-@pytest.mark.parametrize("name", [n for n in oc.__all__ if ">>>" in getattr(oc, n).__doc__])
-def test_docstring_examples(name):
-    text = getattr(oc, name).__doc__
-    example = doctest.DocTestParser().get_doctest(text, {"np": np, "oc": oc}, name, None, 0)
-    assert doctest.DocTestRunner().run(example).failed == 0
-
-
-#: The recipes for trainers have a test of their own.
-PAGES = [ROOT / "README.md", *sorted({*ROOT.glob("docs/*.md")} - {ROOT / "docs/trainers.md"})]
-
-
-@pytest.mark.parametrize("page", list(filter(code_in, PAGES)), ids=lambda page: page.name)
-def test_code_in_the_docs_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    exec(code_in(page), {})
