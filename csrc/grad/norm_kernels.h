@@ -6,12 +6,14 @@
 
 namespace optimcore::detail {
 
-/// Reduces the first operand of each entry.
-template <class R>
+/// Reduces the first operand of each entry. With fewer `kLoads` in flight, 16-bit data would leave
+/// a GPU's memory partly idle.
+template <class R, int kLoads = 8>
 struct Measure : Kernel {
   using Reducer = R;
   static constexpr int kOperands = kPair;
   static constexpr int kSums = 1;
+  static constexpr int kDepth = kLoads;
 
   template <class At, class Accumulators>
   OPTIMCORE_DEVICE_INLINE void operator()(const At& at, Nothing /*constants*/,
@@ -19,6 +21,10 @@ struct Measure : Kernel {
     sums[0].add(load(at, 0));
   }
 };
+
+/// The same for each row or column, where a thread's share is shorter.
+template <class R>
+using MeasureUnits = Measure<R, Kernel::kDepth>;
 
 /// One number for each entry, or with a stride of zero the same for all.
 struct PerEntry {

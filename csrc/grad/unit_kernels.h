@@ -59,7 +59,7 @@ struct UnitKernel : Kernel {
   }
 };
 
-struct UnitNorms : Measure<SumSquares> {
+struct UnitNorms : MeasureUnits<SumSquares> {
   const Matrix* matrices;
   PerUnit norms;
 

@@ -194,7 +194,7 @@ struct CopyPiece : Kernel {
 // NorMuon's three passes. Their entries are stored matrices, whose units are the weights' rows.
 
 /// Moves each row's statistic, and finds its factor.
-struct FindRowFactors : Measure<SumSquares> {
+struct FindRowFactors : MeasureUnits<SumSquares> {
   PieceTables tables;
   const Matrix* matrices;
   PerUnit factors;
