@@ -61,6 +61,13 @@ struct Run {
   std::int64_t length;
 };
 
+/// What a kernel promises about its `Run`s, so that a GPU can load them sooner.
+enum class Runs : std::uint8_t {
+  any,
+  cheap_to_find,  ///< Finding one takes no branch, so each lane may find its own.
+  of_vectors,     ///< They are also made of aligned 16 bytes.
+};
+
 /// A run of one entry's elements.
 struct Chunk {
   std::uint32_t entry;

@@ -74,6 +74,17 @@ def test_compressed_state_is_sharded_and_has_the_same_bits(mesh, make):
     assert_near(jax.jit(tx.step)(*found, nans), found, 0)
 
 
+def test_adafactor_moves_the_statistics_of_3_by_3_filters_once_in_a_sharded_step(mesh):
+    def two_steps(tx, step, params, grads):
+        return step(*step(params, tx.init(params), grads), jax.tree.map(jnp.sin, grads))[0]
+
+    ours, peer = oj.adafactor(0.1, 3), optax.adafactor(0.1, 3)
+    inputs = [[*map(jnp.asarray, random_arrays(k, [(2, 3, 3), (8, 6)]))] for k in range(2)]
+    placed = (place(mesh, tree, [P("x"), P("x", "y")]) for tree in inputs)
+    found = run_without_gathering(partial(two_steps, ours, ours.step), *placed)
+    assert_near(found, two_steps(peer, by_updates(peer), *inputs))
+
+
 def test_a_clip_on_one_of_several_devices_is_one_call():
     clip = jax.jit(lambda grads: oj.clip_by_global_norm(1.0).update(grads, ())[0])
     text = clip.lower(draw(0)).compile().as_text()

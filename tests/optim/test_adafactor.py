@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import optimcore as oc
 from layouts import guarded_view
 from libraries import (
+    BF16,
     DTYPES,
     F32,
     F64,
@@ -46,6 +47,22 @@ def test_every_kind_of_tile(backend, dtype, order):
     for step in (1, 2):
         twin.step(uneven(step, SHAPES, dtype))
     twin.check()
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_filters_get_the_same_bits_from_a_gradient_in_either_layout(backend, dtype):
+    """Row-major gradients of these shapes have a loop of their own."""
+    shapes, found = [(7, 5, 3, 3), (61, 23, 1, 1)], []
+    for order in "CF":
+        params = backend.arrays(random_arrays(0, shapes, dtype))
+        opt = oc.Adafactor(params, max_grad_norm=1.0, **OPTIONS)
+        for step in (1, 2):
+            opt.step(
+                backend.arrays([np.array(g, order=order) for g in uneven(step, shapes, dtype)])
+            )
+        found.append(opt.state_dict())
+    for key, value in found[0].items():
+        np.testing.assert_array_equal(value, found[1][key], key)
 
 
 def test_a_large_tensor_has_taller_tiles(backend):

@@ -173,12 +173,11 @@ struct Access {
     return x;
   }
 
-  /// Each lane's common value and its own, from the `Run`s that `find(element)` gives. If
-  /// `Find::kIsRegular`, those are made of aligned 16 bytes.
+  /// Each lane's common value and its own, from the `Run`s that `find(element)` gives.
   template <class Find>
   OPTIMCORE_DEVICE_INLINE std::array<V, 2> gather_runs(const Find& find) const {
     V common(1), own(1);
-    if constexpr (Find::kIsRegular) {
+    if constexpr (Find::kRuns == Runs::of_vectors) {
       // With no branch between them, all these loads are in flight together.
 #pragma unroll
       for (int d = 0; d < kDepth; ++d) {
@@ -190,6 +189,14 @@ struct Access {
           common.v[d * kWidth + i] = run.common;
           own.v[d * kWidth + i] = part.v[i];
         }
+      }
+    } else if constexpr (Find::kRuns == Runs::cheap_to_find) {
+#pragma unroll
+      for (int i = 0; i < kLanes; ++i) {
+        const Run<Real> run = find(index_of(is_live(i / kWidth) ? i / kWidth : 0) + i % kWidth);
+        __builtin_assume(__isGlobal(run.own));
+        common.v[i] = run.common;
+        own.v[i] = *run.own;
       }
     } else {
       // Each turn fills the lanes of one run. Indexing them by a variable would spill them.

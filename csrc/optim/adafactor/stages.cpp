@@ -1,10 +1,13 @@
 // Adafactor's stages: its statistics, a pass that measures the direction, and one that takes it.
+#include "optim/adafactor/kernels.h"
 #include "optim/adafactor/statistics.h"
 #include "optim/rule_schema.h"
 #include "optim/rules/list.h"
 
 namespace optimcore::detail {
 namespace {
+
+using enum StackForm;
 
 /// `Named` is one library's spelling of the formula's options.
 template <class Named>
@@ -38,44 +41,48 @@ class AdafactorStages final : public RuleTables<AdafactorFormula> {
     // The two tables with gradients' addresses go first, as only what has changed is uploaded.
     plan_passes(executor, inputs.tracker, regular_);
     factored_.plan(executor);
-    plan_passes(executor, inputs.tracker, irregular_);
+    plan_passes(executor, inputs.tracker, row_major_);
+    plan_passes(executor, inputs.tracker, general_);
     plan_coefficients<Named>(executor, inputs);
   }
 
   void run(Executor& executor, const double* squares, const Task& /*task*/) override {
     compute_coefficients(executor, squares);
     factored_.run(executor, prepare_.coefficients);
-    double* totals = irregular_.sums.per_entry = regular_.sums.per_entry;
+    double* totals = general_.sums.per_entry = row_major_.sums.per_entry = regular_.sums.per_entry;
     if (!executor.communicator().knows_next()) {
-      executor.reduce_locally(with_factors<MeasureStep<false>>(), irregular_.measure,
-                              irregular_.sums);
+      executor.reduce_locally(with_factors<MeasureStep<general>>(), general_.measure,
+                              general_.sums);
+      executor.reduce_locally(with_factors<MeasureStep<row_major>>(), row_major_.measure,
+                              row_major_.sums);
     }
-    executor.reduce(with_factors<MeasureStep<true>>(), regular_.measure, regular_.sums);
+    executor.reduce(with_factors<MeasureStep<regular>>(), regular_.measure, regular_.sums);
     executor.decide(FindStepSizes{{}, prepare_, factored_.stacks(), totals}, nullptr,
                     list_.entries.size());
     apply(executor, regular_);
-    apply(executor, irregular_);
+    apply(executor, row_major_);
+    apply(executor, general_);
   }
 
  private:
   using Compressed = CompressedFor<AdafactorFormula>;
 
-  /// Over the regular stacks, or over all other entries.
-  template <bool kRegular>
+  /// Over the entries of one form.
+  template <StackForm kForm>
   struct Passes {
     Pass<kOperands> measure, full, compressed;
     Sums sums;
   };
 
-  template <bool kRegular>
-  void plan_passes(Executor& executor, NormTracker& tracker, Passes<kRegular>& passes) {
-    const auto is_ours = [&](std::size_t i) { return factored_.is_regular(i) == kRegular; };
-    executor.plan_reduce<MeasureStep<kRegular>>(passes.measure, passes.sums, list_,
-                                                MeasureStep<kRegular>::kChunk, is_ours);
-    const auto full = executor.plan_map<ApplyDirection<FullPrecision, kRegular>>(
+  template <StackForm kForm>
+  void plan_passes(Executor& executor, NormTracker& tracker, Passes<kForm>& passes) {
+    const auto is_ours = [&](std::size_t i) { return factored_.form_of(i) == kForm; };
+    executor.plan_reduce<MeasureStep<kForm>>(passes.measure, passes.sums, list_,
+                                             MeasureStep<kForm>::kChunk, is_ours);
+    const auto full = executor.plan_map<ApplyDirection<FullPrecision, kForm>>(
         passes.full, list_,
         [&](std::size_t i) { return is_ours(i) && is_active(i) && !is_compressed(i); });
-    const auto compressed = executor.plan_map<ApplyDirection<Compressed, kRegular>>(
+    const auto compressed = executor.plan_map<ApplyDirection<Compressed, kForm>>(
         passes.compressed, list_, [&](std::size_t i) {
           return compressed_count_ > 0 && is_ours(i) && is_active(i) && is_compressed(i);
         });
@@ -83,11 +90,11 @@ class AdafactorStages final : public RuleTables<AdafactorFormula> {
     tracker.follow(passes.compressed.tallies, compressed);
   }
 
-  template <bool kRegular>
-  void apply(const Executor& executor, const Passes<kRegular>& passes) const {
-    executor.map(with_factors<ApplyDirection<FullPrecision, kRegular>>(), passes.full,
+  template <StackForm kForm>
+  void apply(const Executor& executor, const Passes<kForm>& passes) const {
+    executor.map(with_factors<ApplyDirection<FullPrecision, kForm>>(), passes.full,
                  Order::backwards);
-    executor.map(with_factors<ApplyDirection<Compressed, kRegular>>(), passes.compressed,
+    executor.map(with_factors<ApplyDirection<Compressed, kForm>>(), passes.compressed,
                  Order::backwards);
   }
 
@@ -101,8 +108,9 @@ class AdafactorStages final : public RuleTables<AdafactorFormula> {
   }
 
   FactoredStatistics factored_;
-  Passes<true> regular_{};
-  Passes<false> irregular_{};
+  Passes<regular> regular_{};
+  Passes<row_major> row_major_{};
+  Passes<general> general_{};
 };
 
 }  // namespace

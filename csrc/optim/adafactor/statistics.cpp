@@ -28,6 +28,15 @@ Stack stack_of(const Dims& shape, const Dims& whole_shape) {
   return s;
 }
 
+/// Whether the last of the `gradients` suits `MoveFilterStatistics`.
+bool is_common_filter(const Stack& s, const TensorList<kPair>& gradients) {
+  const TensorEntry<kPair>& grad = gradients.entries.back();
+  return s.rows == s.columns && (s.rows == 1 || s.rows == 3) && !s.is_cut && !s.is_double &&
+         grad.count < (1LL << 31) &&
+         strides_of(grad, gradients.stride_table.data(), 0) == nullptr &&
+         (grad.dtype[0] == DType::float32 || grad.dtype[0] == DType::bfloat16);
+}
+
 void choose_tiles(Stack& s, const TensorEntry<kPair>& grad, Device device) {
   s.tile_rows = kCpuTileRows;
   s.tile_columns = kLanewiseTotals;
@@ -74,10 +83,10 @@ void FactoredStatistics::add(const ParameterTensors& param, std::uint32_t index_
   const auto [rows, columns, variance, weight_rms] = statistics;
   s.column_variances = (s.is_factored ? columns : variance)->data;
   if (weight_rms != nullptr) s.weight_rms = static_cast<double*>(weight_rms->data);
-  s.is_regular = index_strides_at == 0 && !s.is_empty() && param.weight.size() < (1LL << 31) &&
-                 s.columns % cuda::kVector == 0 &&
-                 reinterpret_cast<std::uintptr_t>(s.column_variances) % 16 == 0;
-  if (s.is_regular) {
+  if (index_strides_at == 0 && !s.is_empty() && param.weight.size() < (1LL << 31)) {
+    const bool has_vectors = s.columns % cuda::kVector == 0 &&
+                             reinterpret_cast<std::uintptr_t>(s.column_variances) % 16 == 0;
+    s.form = has_vectors ? StackForm::regular : StackForm::row_major;
     s.quickly_by_rows = Divisor(s.rows);
     s.quickly_by_columns = Divisor(s.columns);
   }
@@ -90,6 +99,7 @@ void FactoredStatistics::add(const ParameterTensors& param, std::uint32_t index_
   const std::uint64_t cut = param.placement != nullptr ? param.placement->cut_axes >> row_axis : 0;
   s.is_cut = cut != 0;
   if (s.is_cut) cuts_.push_back({entry, param.position, row_axis, cut});
+  if (is_common_filter(s, gradients_)) s.filter_side = s.rows;
   if (!s.is_cut && std::max(s.rows, s.columns) <= kTinySide) return;
 
   choose_tiles(s, gradients_.entries.back(), param.weight.device);
@@ -119,6 +129,8 @@ void FactoredStatistics::plan(Executor& executor) {
   plan_loop<MoveStatistics>(executor, move_statistics_);
   executor.plan_units(add_row_variances_, row_variances_, AddRowVariances::kSums);
   plan_loop<FindStackRowFactors>(executor, find_row_factors_);
+  plan_loop<MoveFilterStatistics<1>>(executor, filters_of_1_);
+  plan_loop<MoveFilterStatistics<3>>(executor, filters_of_3_);
   executor.reserve(tiles_.partials, partial_count_);
   executor.reserve(row_totals_, row_variances_.units);
   executor.reserve(row_factors_, row_factor_count_);
@@ -137,7 +149,10 @@ void FactoredStatistics::run(const Executor& executor,
   add_up_shards(executor, Cut::kColumns, [&](const Stack& s) {
     return std::span(tiles_.partials + s.row_partials(0), s.row_units());
   });
-  if (!executor.communicator().knows_next()) {
+  const bool has_moved = executor.communicator().knows_next();
+  executor.index_loop(MoveFilterStatistics<1>{units, row_factors_, has_moved}, filters_of_1_);
+  executor.index_loop(MoveFilterStatistics<3>{units, row_factors_, has_moved}, filters_of_3_);
+  if (!has_moved) {
     executor.index_loop(MoveStatistics{units}, move_statistics_);
     executor.reduce_units(AddRowVariances{{}, add_row_variances_.matrices, row_totals_},
                           add_row_variances_);

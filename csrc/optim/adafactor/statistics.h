@@ -1,7 +1,7 @@
 // Adafactor's first half: from gradients to row and column statistics, and to each row's factor.
 #pragma once
 
-#include "optim/adafactor/kernels.h"
+#include "optim/adafactor/statistics_kernels.h"
 #include "optim/stages.h"
 
 namespace optimcore::detail {
@@ -17,7 +17,7 @@ class FactoredStatistics {
   void run(const Executor& executor,
            const TensorCoefficients<AdafactorFormula>* coefficients) const;
 
-  bool is_regular(std::size_t entry) const { return stacks_[entry].is_regular; }
+  StackForm form_of(std::size_t entry) const { return stacks_[entry].form; }
   // On the device, once the executor has committed.
   const Stack* stacks() const { return tiles_.stacks; }
   const double* row_factors() const { return row_factors_; }
@@ -47,6 +47,7 @@ class FactoredStatistics {
 
   TilePass tiles_{};
   Pass<kPair> add_partials_{}, move_statistics_{}, find_row_factors_{};
+  Pass<kPair> filters_of_1_{}, filters_of_3_{};
   UnitPass add_row_variances_{};
   double* row_totals_ = nullptr;
   double* row_factors_ = nullptr;

@@ -19,6 +19,13 @@ inline constexpr std::int64_t kTinySide = 16;
 inline constexpr int kTileVectors = 2;
 constexpr int tile_columns_each(bool is_double) { return kTileVectors * (is_double ? 2 : 4); }
 
+/// How quickly an element's row and column can be found.
+enum class StackForm : std::uint8_t {
+  general,
+  row_major,  ///< It is row-major, and its size is below 2^31.
+  regular,    ///< So is this, and aligned vectors make up each row.
+};
+
 struct Stack {
   void* row_variances;  ///< Null for a vector. These two have the dtype that it is computed in.
   void* column_variances;
@@ -29,14 +36,15 @@ struct Stack {
   std::uint64_t by_rows, by_columns;  ///< Their reciprocals, for `divide`.
   /// Where its share of each kind of scratch starts. Row factors are counted in doubles too.
   std::int64_t first_partial, first_row_total, first_row_factor;
-  /// Set if it is row-major, its size is below 2^31, and aligned vectors make up each row.
-  bool is_regular;
-  Divisor quickly_by_rows, quickly_by_columns;
-  std::uint32_t index_strides_at;  ///< As `ElementIndices::strides_at`.
+  StackForm form;
+  Divisor quickly_by_rows, quickly_by_columns;  ///< Unset for the general form.
+  std::uint32_t index_strides_at;               ///< As `ElementIndices::strides_at`.
 
   std::int32_t tile_rows, tile_columns;
   std::uint32_t tiles_down, tiles_across;  ///< Zero if it has no tiles.
   std::uint8_t team_shift;                 ///< As in `Matrix`.
+  /// 1 or 3 for a convolution's filters of that side, if they have a loop of their own. Else 0.
+  std::uint8_t filter_side;
   bool is_factored, is_double, is_cut;
 
   OPTIMCORE_DEVICE_INLINE bool is_tiled() const { return tiles_down > 0; }

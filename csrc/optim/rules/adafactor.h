@@ -121,7 +121,7 @@ struct AdafactorFormula : RuleDefaults {
   /// √(mean(r) / r_i)
   template <class T>
   static OPTIMCORE_DEVICE_INLINE T row_factor(T variance, double mean, const Coefficients<T>& c) {
-    return sqrt(maximum<double>(mean, c.least_eps) / variance);
+    return sqrt(maximum<T>(mean, c.least_eps)) / sqrt(variance);
   }
 
   /// g / √(r_i c_j / mean(r))
