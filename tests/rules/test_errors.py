@@ -6,6 +6,7 @@ import random
 
 import numpy as np
 import pytest
+import torch
 
 import optimcore as oc
 import optimcore.rules as r
@@ -81,6 +82,24 @@ def orthogonal_vector(p, g, s, t, *, lr=0.1):
     return r.orthogonalize(g)  # here
 
 
+def updates_an_alias(p, g, s, t, *, lr=0.1):
+    m = s.m
+    m += g  # here
+    return lr * m
+
+
+def reads_past_an_alias(p, g, s, t, *, lr=0.1):
+    m = s.m
+    m *= 0.9  # here
+    s.m = s.m + g
+    return lr * m
+
+
+def decays_the_weight_in_place(p, g, s, t, *, lr=0.1):
+    p *= 1 - lr  # here
+    return lr * g
+
+
 @pytest.mark.parametrize(
     ("function", "error", "message"),
     [
@@ -100,6 +119,9 @@ def orthogonal_vector(p, g, s, t, *, lr=0.1):
         (too_wide, ValueError, "too large: the limit is 59 values"),
         (traced_steps, TypeError, r"plain ns_steps.*static="),
         (orthogonal_vector, ValueError, "whose rank is 1"),
+        (updates_an_alias, TypeError, "does not change s.m: assign the result"),
+        (reads_past_an_alias, TypeError, "does not change s.m"),
+        (decays_the_weight_in_place, TypeError, "does not change p: add the change"),
     ],
     ids=lambda x: getattr(x, "__name__", ""),
 )
@@ -111,6 +133,41 @@ def test_the_error_names_the_line(function, error, message):
         error, match=rf"{function.__name__}, at .*test_errors.py:{line}: .*{message}"
     ):
         oc.from_rule(rule)([np.ones((3, 3)), np.ones(3)])
+
+
+def test_in_place_operators_that_leave_no_doubt():
+    @r.rule(m=r.State(), n=r.State(), last=r.State())
+    def rule(p, g, s, t, *, lr=0.5):
+        s.last = g
+        g += p
+        s.m += g
+        n = s.n
+        n += s.last
+        s.n = n
+        lr *= 2
+        return lr * (s.m + s.n)
+
+    p = np.ones(1)
+    opt = oc.from_rule(rule)(p)
+    opt.step(np.array([2.0]))  # m = 3 and n = 2.
+    opt.step(np.array([1.0]))  # m = 3 + (1 - 4) and n = 3.
+    assert p == 1 - 5 - 3
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda p, g, s, t, lr: torch.sqrt(g),
+        lambda p, g, s, t, lr: torch.where(g > 0, g, 0.0),
+        lambda p, g, s, t, lr: np.sign(g),
+        lambda p, g, s, t, lr: g.sign(),
+        lambda p, g, s, t, lr: p.size(0),
+        lambda p, g, s, t, lr: s["m"],
+    ],
+)
+def test_using_a_traced_value_as_a_tensor_says_what_to_use(mistake):
+    with pytest.raises((TypeError, AttributeError), match=r"the functions of optimcore\.rules"):
+        oc.from_rule(r.rule(m=r.State())(mistake))(np.ones(3), lr=1.0)
 
 
 def test_an_option_that_breaks_the_rule_later_changes_nothing():

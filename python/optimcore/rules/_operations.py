@@ -61,6 +61,7 @@ def maximum(a: Operand, b: Operand) -> Any:
 
 
 def clip(x: Operand, low: "Operand | None" = None, high: "Operand | None" = None) -> Any:
+    """Limits `x` to the range from `low` to `high`, either of which may be left out."""
     x = x if low is None else maximum(x, low)
     return x if high is None else minimum(x, high)
 
@@ -88,7 +89,8 @@ def _reduced(x: Value, axis: int | None) -> Domain:
     if axis is None:
         return Domain.SCALAR
     if isinstance(axis, Value) or axis not in (-1, -2):
-        raise ValueError(x.graph.message(f"axis must be None, -1 or -2, got {axis!r}"))
+        hint = ". For the larger of two values, use maximum" * isinstance(axis, Value | float)
+        raise ValueError(x.graph.message(f"axis must be None, -1 or -2, got {axis!r}{hint}"))
     if ndim < -axis:
         problem = f"a weight of rank {ndim} has no axis {axis}: branch on p.ndim"
         raise ValueError(x.graph.message(problem))
@@ -113,6 +115,7 @@ def sum(x: Value, axis: int | None = None) -> Value:
 
 
 def max(x: Value, axis: int | None = None) -> Value:
+    """The largest element. For the larger of two values, use `maximum`."""
     return _reduce("max", _traced("max", x), axis)
 
 

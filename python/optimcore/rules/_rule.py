@@ -19,6 +19,11 @@ from ._value import Value, lift
 
 #: What the common options keep beside a rule's own state.
 _TAKEN_STATES = re.compile(r"_.*|step|master(_remainder)?|ema|scales\d|block_axes|.*_int8")
+_NOT_TENSORS = (
+    "A rule's arguments are traced values, which have no methods, and which torch and numpy do not "
+    "accept. Use Python's operators and the functions of optimcore.rules, such as sqrt(x) and "
+    "where(condition, a, b). p.size and p.shape[i] give sizes, and s.name = x sets a state."
+)
 #: Tells apart the rules of one process that have the same name and code.
 _SERIALS: dict[str, "itertools.count[int]"] = defaultdict(itertools.count)
 
@@ -87,7 +92,13 @@ class Rule:
             for k, (own, (is_static, value)) in enumerate(zip(self._others, given, strict=True))
         }
         states = StateTracer(graph, self.states, p, t)
-        step = self.function(p, g, States(states), t, lr=lr, **options)
+        try:
+            step = self.function(p, g, States(states), t, lr=lr, **options)
+        except (TypeError, AttributeError) as error:
+            if re.search(r"\b(Value|States)\b", str(error)):  # Python's or another library's words.
+                error.add_note(_NOT_TENSORS)
+            raise
+        p.require_not_updated("p", "add the change to what the rule returns, which is subtracted")
         if not isinstance(step, Value | int | float):
             problem = f"a rule must return what to subtract from p, got {step!r}"
             raise TypeError(graph.message(problem, self._line))

@@ -1,5 +1,6 @@
 """Declaring a rule's state, and reading and writing it while the rule is traced."""
 
+import copy
 import math
 import numbers
 from collections.abc import Mapping
@@ -76,6 +77,8 @@ class StateTracer:
             # Memory starts as zeros, which the first step takes for the initial value.
             first = self._p if init == "weight" else init
             self.write(name, value if init == 0 else where(self._t == 1, first, value))
+        cure = f"assign the result to s.{name}, or write x = x + y to leave the state as it is"
+        self._values[name].require_not_updated(f"s.{name}", cure)
         return self._values[name]
 
     def write(self, name: str, given: Any) -> None:
@@ -91,13 +94,14 @@ class StateTracer:
                     "as in mean(x, -1) for rows and mean(x, -2) for columns"
                 )
             )
-        self._values[name], self._lines[name] = value, user_line()
+        self._values[name], self._lines[name] = copy.copy(value), user_line()
+        self._values[name].updated_at = None
 
     def add_stores(self) -> list[int]:
         """Records a store for each state that has changed, and returns those nodes."""
         stores = []
-        for name, value in self._values.items():
-            load = self._stored(name)
+        for name in self._values:
+            value, load = self.read(name), self._stored(name)
             if self._graph.nodes[value.number] != load:
                 store = load._replace(op=load.op.replace("load", "store"), inputs=(value.number,))
                 stores.append(self._graph.add(store, self._lines[name]))

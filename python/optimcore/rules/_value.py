@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from ._graph import Domain, Graph, Node
+from ._graph import Domain, Graph, Node, user_line
 
 Operand: TypeAlias = "Value | float"
 _Operator = Callable[["Value", Operand], "Value"]
@@ -72,6 +72,16 @@ def _both_ways(compute: Callable[[Any, Any], "Value"]) -> tuple[_Operator, _Oper
     return (lambda self, other: compute(self, other)), (lambda self, other: compute(other, self))
 
 
+def _in_place(compute: _Operator) -> _Operator:
+    """`x += y` makes a new value, as it does for a number. The old one notes the line."""
+
+    def operator(self: "Value", other: Operand) -> "Value":
+        self.updated_at = user_line()
+        return compute(self, other)
+
+    return operator
+
+
 def _comparison(op: str) -> Any:
     return lambda self, other: apply(op, self, other, is_mask=True)
 
@@ -86,6 +96,8 @@ class Value:
         self.number = graph.add(node)
         #: Whether it depends only on options, constants, the count of steps and the shape.
         self.is_from_options = node.op in ("option", "lr", "constant", "count", "length")
+        #: The line that applied an operator such as `+=` to it, if any did.
+        self.updated_at: str | None = None
 
     @property
     def ndim(self) -> int:
@@ -119,6 +131,10 @@ class Value:
     __and__, __rand__ = _both_ways(functools.partial(_logical, "minimum"))
     __or__, __ror__ = _both_ways(functools.partial(_logical, "maximum"))
     __xor__, __rxor__ = _both_ways(functools.partial(_logical, "not_equal"))
+    __iadd__, __isub__, __imul__ = _in_place(__add__), _in_place(__sub__), _in_place(__mul__)
+    __itruediv__, __ifloordiv__ = _in_place(__truediv__), _in_place(__floordiv__)
+    __imod__, __ipow__ = _in_place(__mod__), _in_place(__pow__)
+    __iand__, __ior__, __ixor__ = _in_place(__and__), _in_place(__or__), _in_place(__xor__)
     __lt__, __le__ = _comparison("less"), _comparison("less_equal")
     __gt__, __ge__ = _comparison("greater"), _comparison("greater_equal")
     __eq__, __ne__ = _comparison("equal"), _comparison("not_equal")
@@ -135,6 +151,12 @@ class Value:
 
     def __invert__(self) -> "Value":
         return _logical("equal", self, False)
+
+    def require_not_updated(self, name: str, cure: str) -> None:
+        """For the weight and the state, which `+=` would change in torch or numpy, but not here."""
+        if self.updated_at is not None:
+            problem = f"an operator such as += on a local name does not change {name}: {cure}"
+            raise TypeError(self.graph.message(problem, self.updated_at))
 
     def _refuse(self, problem: str) -> NoReturn:
         static = "To use an option's value while tracing, name it in rule(static=(...))"
