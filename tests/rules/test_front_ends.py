@@ -183,6 +183,36 @@ def test_a_scheduler_and_a_checkpoint(device):
     assert other.param_groups[0]["lr"] == 0.005
 
 
+def test_a_checkpoint_loads_into_its_rule_with_more_options_and_into_no_other():
+    def momentum(p, g, s, t, *, lr=1.0, beta=0.5):
+        s.m = beta * s.m + g
+        return lr * s.m
+
+    def with_gain(p, g, s, t, *, lr=1.0, beta=0.0, gain=2.0):
+        return gain * momentum(p, g, s, t, lr=lr, beta=beta)
+
+    def start(function, name):
+        p = torch.zeros(1)
+        p.grad = torch.ones(1)
+        return p, ot.from_rule(r.rule(m=r.State())(function).renamed(name))([p])
+
+    _, first = start(momentum, "momentum")
+    first.step()
+    saved = through_a_file(first.state_dict())
+    p, later = start(with_gain, "momentum")
+    later.load_state_dict(saved)
+    later.step()
+    assert p == -2 * 1.5
+
+    p, other = start(momentum, "other")
+    with pytest.raises(ValueError, match=r"checkpoint of the rule momentum.*convert=True"):
+        other.load_state_dict(saved)
+    other.load_state_dict(saved, convert=True)
+    other.load_state_dict(other.state_dict())
+    other.step()
+    assert p == -1.5
+
+
 class Subclass(ot.from_rule(adamw)):
     pass
 

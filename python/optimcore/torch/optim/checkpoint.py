@@ -20,6 +20,7 @@ from ..distributed.dtensor import is_dtensor, local, wrap
 from ..interop import bitsandbytes, distributed_checkpoint
 from . import averages, group_state
 from .groups import Member
+from .rule import RULE_NAME
 from .state import State, StateSpec
 from .stepper import Stepper
 
@@ -85,14 +86,24 @@ def _check_sizes(where: str, own: Groups, saved: dict[str, Any]) -> None:
         raise ValueError(f"{where}: the checkpoint must have 'state' and 'param_groups'")
     sizes = [[len(group["params"]) for group in groups] for groups in (own, saved["param_groups"])]
     if sizes[0] != sizes[1]:
-        raise ValueError(f"{where}: the groups must have {sizes[0]} parameters, got {sizes[1]}")
+        raise ValueError(
+            f"{where}: the groups must have {sizes[0]} parameters, got {sizes[1]}. The checkpoint "
+            "is from another optimizer, or from one whose parameters were grouped differently"
+        )
 
 
 def _read_groups(where: str, stepper: Stepper, saved: dict[str, Any], convert: bool) -> Groups:
     """The optimizer's groups with the checkpoint's values."""
     both = stepper.groups, saved["param_groups"]
     may_lack = {*DEFAULTS, *stepper.rule.added_options}
-    for name in stepper.rule.schema.defaults():
+    saved_by = {group[RULE_NAME] for group in both[1] if RULE_NAME in group}
+    for name in () if convert else saved_by - {stepper.rule.name}:
+        raise ValueError(
+            f"{where}: this is a checkpoint of the rule {name}. If that is the same algorithm, "
+            "pass convert=True"
+        )
+    # The same rule may have gained options since, which then keep their values.
+    for name in () if saved_by == {stepper.rule.name} else stepper.rule.schema.defaults():
         if name not in may_lack and any(name not in group for group in both[1]):
             raise ValueError(f"{where}: this is another optimizer's checkpoint: it lacks {name}")
     kept = ["params", "offload", *[*_OWN_OPTIONS, "min_8bit_size"] * convert]
@@ -102,6 +113,7 @@ def _read_groups(where: str, stepper: Stepper, saved: dict[str, Any], convert: b
         left_out = stepper.rule.omitted if "state_dtype" in other else ()
         group = {key: own[key] for key in own.keys() if key not in left_out}  # noqa: SIM118
         group |= _without_offload(other) | upgraded(stepper.rule.schema, other, both[1][0])
+        group.pop(RULE_NAME, None)
         groups.append(group | dict(stepper.rule.constants) | {k: own[k] for k in kept if k in own})
     return groups
 

@@ -12,6 +12,9 @@ from .groups import Group
 Checkpoint = dict[str, Any]
 KEYWORDS = DEFAULTS | dict.fromkeys(["shard_group", "foreach", "fused"])
 KEYWORDS |= {"capturable": False, "differentiable": False}
+#: The key in each group that names a user's own rule, whose options and states may look like any
+#: other's, and may change as the user works on it.
+RULE_NAME = "optimcore_rule"
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from ...rules._constructor import constructor, importable_by_its_rule, require_r
 from ...rules.shipped import SHIPPED
 from .base import Optimizer
 from .groups import Group
-from .rule import Checkpoint, Rule
+from .rule import RULE_NAME, Checkpoint, Rule
 
 __all__ = [
     "CAME",
@@ -47,7 +47,9 @@ def from_rule(rule: rules.Rule) -> Any:
 
     It takes `params`, then the rule's options, and the keywords that all our optimizers have.
     """
-    return importable_by_its_rule(_class_for(require_rule(rule)), from_rule, rule)
+    return importable_by_its_rule(
+        _class_for(rule, constants={RULE_NAME: require_rule(rule).name}), from_rule, rule
+    )
 
 
 def _with_own_counts(saved: Checkpoint, _: list[Group]) -> Checkpoint:
