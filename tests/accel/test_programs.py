@@ -63,6 +63,12 @@ def test_attach_from_the_command_line(tmp_path):
     assert report == {"transformers.Trainer.train with Muon": 1}
 
 
+def test_the_report_says_when_attach_has_found_no_trainer():
+    code = "import torch; p = torch.ones(1); p.grad = p + 1; torch.optim.SGD([p]).step()"
+    _, report = run("-c", code, OPTIMCORE_ACCEL="--attach Muon")
+    assert report == {"torch.optim.SGD": 1, "transformers.Trainer.train with Muon": 0}
+
+
 def test_accelerate_launch(tmp_path, device):
     launch = ["-m", "accelerate.commands.launch", "--num_processes", "1"]
     report = compare(tmp_path, device, *launch, PROGRAMS / "accelerated_loop.py", by_variable=True)

@@ -58,6 +58,8 @@ class Tally:
     is_built: bool = False
     #: Compiled code runs no Python of ours, so this is all that can be known of its calls.
     is_compiled: bool = False
+    #: What to report if it is never called, though the process has used other things of ours.
+    if_unused: str | None = None
 
     def leave(self, reason: str, is_routine: bool = False) -> None:
         if settings.strict and not is_routine:
@@ -86,7 +88,9 @@ def tally_of(name: str) -> Tally:
 
 def report() -> list[Record]:
     """A record for each optimizer class and function that this process has used."""
-    return list(filter(None, (tally.record() for tally in _tallies.values())))
+    records = list(filter(None, (tally.record() for tally in _tallies.values())))
+    unused = [own for own in _tallies.values() if records and own.if_unused and not own.record()]
+    return records + [Record(own.name, 0, 0, own.if_unused) for own in unused]
 
 
 def start_report() -> None:

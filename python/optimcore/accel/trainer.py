@@ -27,6 +27,8 @@ def check(name: str, options: dict[str, Any]) -> None:
 
 def attach_to_every_trainer(name: str, options: dict[str, Any]) -> None:
     attached: weakref.WeakSet[Any] = weakref.WeakSet()
+    tally = tally_of(f"transformers.Trainer.train with {name}")
+    tally.if_unused = "--attach applies only to a Hugging Face Trainer, and none has trained"
 
     def attaching(stock: Any) -> Any:
         def train(self: Any, *args: Any, **keywords: Any) -> Any:
@@ -35,7 +37,7 @@ def attach_to_every_trainer(name: str, options: dict[str, Any]) -> None:
             try:
                 if self not in attached:
                     attached.add(attach(self, name, **options))
-                    tally_of(f"transformers.Trainer.train with {name}").accelerated += 1
+                    tally.accelerated += 1
                 return stock(self, *args, **keywords)
             except BaseException as error:
                 hide_our_frames(error)
