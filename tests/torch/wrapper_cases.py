@@ -197,7 +197,7 @@ def in_the_trainer():
     def sharded(_, *arguments, **options):
         config = transformers.distributed.DistributedConfig(fsdp_size=RANKS)
         model = transformers.LlamaForCausalLM.from_pretrained(
-            FOLDER / "model", distributed_config=config
+            FOLDER / "model", distributed_config=config, use_kernels=False
         )
         return transformers.Trainer(model, *arguments, **options)
 
