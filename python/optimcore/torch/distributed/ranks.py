@@ -1,6 +1,7 @@
 """What one optimizer knows of other ranks, and what it must refuse because of them."""
 
 import operator
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -78,7 +79,10 @@ class Ranks:
         self._communicators: dict[tuple[int, ...], Communicator] = {}
         self._skip: Array | None = None
         placements = dict(enumerate(self._placements if self._voters else ()))
-        self._whole = Communicator(placements, self._parts, self.agreement.record, self.agree)
+        agree: Any = weakref.WeakMethod(self.agree)  # A cycle would keep the weights alive.
+        self._whole = Communicator(
+            placements, self._parts, self.agreement.record, lambda present: agree()(present)
+        )
 
     def placement_for_core(self, param: Array) -> _core.Placement | None:
         is_shared = dtensor.is_dtensor(param) or self._replicas is not None

@@ -89,7 +89,7 @@ def unscale_for_post_hooks(optimizer: Any) -> None:
 
 def _asking_scaler() -> tuple[Any, Any]:
     """The GradScaler whose `step` is reading the attribute, and what that was given to step."""
-    outside = itertools.islice(callers(), 2, None)
+    outside = itertools.islice(callers(), 1, None)
     frame = next((own for own in outside if not own.f_code.co_name.startswith("__getattr")), None)
     if frame is None or frame.f_code is not torch.amp.GradScaler.step.__code__:
         return None, None

@@ -19,8 +19,12 @@ version_of = operator.attrgetter("_version")
 
 
 def callers() -> Iterator[FrameType]:
-    """From the function that calls this, outwards. For where torch gives no other sign."""
-    return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    """The frames that led to the function that calls this, for where torch gives no other sign.
+
+    That function's own frame is left out. If it held itself, all these frames and their tensors
+    would stay alive until the garbage collector ran.
+    """
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))
 
 
 def is_nested_backward() -> bool:
