@@ -74,6 +74,8 @@ def compare(name: str, model: str, device: str, rounds: int, with_sources: bool)
     package = module.partition(".")[0]
     if package == "optimcore" or (with_sources and importlib.util.find_spec(package)):
         classes[path] = getattr(importlib.import_module(module), cls)
+        if (package, device) == ("optimi", "cpu"):  # It would use Triton there too, and fail.
+            classes[path] = partial(classes[path], triton=False)
 
     contenders, updates, first, start = {}, [], {}, 0.0
 
