@@ -6,7 +6,6 @@ simulated link, which holds a transfer's stream for as long as its bytes would t
 """
 
 import argparse
-import gc
 import importlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -79,7 +78,6 @@ class Link:
 
 @contextmanager
 def stepping(layout: str, name: str, model: str, rank: int, ranks: int) -> Iterator[Contender]:
-    gc.collect()  # Frees the tensors of the last optimizer.
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
     data = Data(hidden_matrices(model), "cuda", torch.float32)
     mesh = dist.init_device_mesh("cuda", (ranks,))
