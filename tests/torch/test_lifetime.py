@@ -50,14 +50,18 @@ def survivors_of(make, step):
     return [name for name, reference in held.items() if reference() is not None]
 
 
+def assert_all_is_freed(make, step):
+    survivors_of(make, step)  # A module that is imported meanwhile may hold on to its importers.
+    assert survivors_of(make, step) == []
+
+
 @pytest.mark.parametrize("step", [ordinary, tracked, scaled])
 @pytest.mark.parametrize("rule", RULES)
 def test_after_steps(rule, step):
     def make(weight):
         return getattr(ot, rule)([weight], **RULES[rule])
 
-    survivors_of(make, step)  # A module that is imported meanwhile may hold on to its importers.
-    assert survivors_of(make, step) == []
+    assert_all_is_freed(make, step)
 
 
 @pytest.mark.parametrize("clip", [None, "running"])
@@ -67,8 +71,7 @@ def test_after_steps_in_backward(clip):
         opt.step_in_backward(clip)
         return opt
 
-    survivors_of(make, ordinary)
-    assert survivors_of(make, ordinary) == []
+    assert_all_is_freed(make, ordinary)
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -79,5 +82,4 @@ def test_after_steps_of_the_plain_interface(rule):
     def step(opt, _):
         opt.step(torch.ones(8, 8))
 
-    survivors_of(make, step)
-    assert survivors_of(make, step) == []
+    assert_all_is_freed(make, step)
