@@ -13,11 +13,16 @@ class Divisor {
  public:
   Divisor() = default;
   explicit Divisor(std::uint32_t divisor)
-      : shift_(31 + std::bit_width(divisor - 1)),
-        multiplier_((std::uint64_t{1} << shift_) / divisor + 1) {}
+      : shift_(std::bit_width(divisor - 1)),
+        multiplier_((std::uint64_t{1} << (31 + shift_)) / divisor + 1) {}
 
   friend OPTIMCORE_DEVICE_INLINE int operator/(std::uint32_t dividend, Divisor by) {
-    return static_cast<int>(std::uint64_t{dividend} * by.multiplier_ >> by.shift_);
+#ifdef __CUDA_ARCH__
+    // Given a 64-bit product, nvcc does all the arithmetic that follows in 64 bits too.
+    return static_cast<int>(__umulhi(2 * dividend, by.multiplier_) >> by.shift_);
+#else
+    return static_cast<int>(std::uint64_t{dividend} * by.multiplier_ >> (31 + by.shift_));
+#endif
   }
 
  private:
