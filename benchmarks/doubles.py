@@ -1,7 +1,8 @@
 """Counts the float64 instructions of each operation, conversions included, with Nsight Compute.
 
 Consumer GPUs run those at 1/64 of float32's rate. The count is for each element of a 4,096²
-bfloat16 tensor, and takes an instruction as 32 operations however few of a warp's threads run it.
+bfloat16 tensor, or of a convolution's weight of that size. It takes an instruction as 32 operations
+however few of a warp's threads run it.
 """
 
 import argparse
@@ -29,6 +30,9 @@ def operations() -> Iterator[tuple[str, Callable[[], object]]]:
     yield "clip + AdamW", partial(oc.AdamW(weight, max_grad_norm=1.0).step, grad)
     for rule in (oc.Adafactor, oc.Prodigy, oc.LAMB, oc.Muon):
         yield rule.__name__, partial(rule(weight).step, grad)
+    for side in (1, 3):
+        filters = torch.randn(2, SIDE // side, SIDE // side, side, side).to(weight)
+        yield f"Adafactor {side}x{side}", partial(oc.Adafactor(filters[0]).step, filters[1])
     yield "group norm", partial(oc.group_norm, grad.view(16, 256, 64, 64), 32, activation="silu")
 
 

@@ -60,17 +60,19 @@ OPTIMCORE_DEVICE_INLINE std::uint64_t as_bits(double x) {
 }
 OPTIMCORE_DEVICE_INLINE double as_floats(std::uint64_t x) { return __builtin_bit_cast(double, x); }
 
-OPTIMCORE_DEVICE_INLINE double read_at(const void* address, DType dtype) {
-  if (dtype == DType::float64) return read_as<double>(address);
+/// `T` must be at least as wide as `dtype`.
+template <class T = double>
+OPTIMCORE_DEVICE_INLINE T read_at(const void* address, DType dtype) {
+  if (sizeof(T) == sizeof(double) && dtype == DType::float64) return read_as<T>(address);
   if (dtype == DType::float32) return read_as<float>(address);
   const std::uint32_t bits = read_as<std::uint16_t>(address);
   if (dtype == DType::bfloat16) return __builtin_bit_cast(float, bits << 16);
   const int exponent = static_cast<int>(bits >> 10) & 31;
-  const double fraction = bits & 1023U;
-  const double sign = bits >> 15 != 0 ? -1 : 1;
-  if (exponent == 31) return fraction == 0 ? sign * kInfinity : static_cast<double>(NAN);
+  const T fraction = bits & 1023U;
+  const T sign = bits >> 15 != 0 ? -1 : 1;
+  if (exponent == 31) return fraction == 0 ? sign * T(kInfinity) : T(NAN);
   return sign *
-         (exponent == 0 ? fraction * 0x1p-24 : (1024 + fraction) * 0x1p-25 * (1U << exponent));
+         (exponent == 0 ? fraction * 0x1p-24F : (1024 + fraction) * 0x1p-25F * (1U << exponent));
 }
 
 OPTIMCORE_DEVICE_INLINE double read(const Scalar& scalar) {

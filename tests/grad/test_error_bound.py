@@ -65,14 +65,21 @@ def test_tracked_norms(backend, name, dtype):
         assert_bounded(norms, [np.linalg.norm(x.astype(F64))], BOUND / 2)
 
 
+def cut_into_filters(x, side):
+    """A convolution's weight, each filter of which is a square of `x`."""
+    down, across = np.array(x.shape) // side
+    return x[: down * side, : across * side].reshape(down, side, across, side).swapaxes(1, 2)
+
+
 @pytest.mark.parametrize("order", ["C", "F"])
 def test_adafactors_statistics(backend, name, dtype, order):
-    x = np.array(ADVERSARIES[name].astype(dtype), order=order)
-    # They are stored in float32, so the gradient is unscaled into its range after it is summed.
-    scale = 2.0 ** np.round(np.log2(np.abs(x.astype(F64)).max())) / 2**50
-    opt = oc.Adafactor(backend.zeros(SHAPE, F32))
-    opt.step(backend.array(x), grad_scale=scale)
-    saved, squares = opt.state_dict(), np.square(x.astype(F64) / scale)
-    for key, axis in (("row_var", 1), ("col_var", 0)):
-        exact = squares.mean(axis, keepdims=True)
-        np.testing.assert_allclose(saved[f"params.{key}"], exact, rtol=BOUND, atol=1e-37)
+    whole = ADVERSARIES[name].astype(dtype)
+    # They are stored in float32, so the gradient is unscaled into its range.
+    scale = 2.0 ** np.round(np.log2(np.abs(whole.astype(F64)).max())) / 2**50
+    for x in (whole, *(cut_into_filters(whole[:48], side) for side in (1, 3, 16))):
+        opt = oc.Adafactor(backend.zeros(x.shape, F32))
+        opt.step(backend.array(np.array(x, order=order)), grad_scale=scale)
+        saved, squares = opt.state_dict(), np.square(x.astype(F64) / scale)
+        for key, axis in (("row_var", -1), ("col_var", -2)):
+            exact = squares.mean(axis, keepdims=True)
+            np.testing.assert_allclose(saved[f"params.{key}"], exact, rtol=BOUND, atol=1e-37)

@@ -65,6 +65,20 @@ def test_filters_get_the_same_bits_from_a_gradient_in_either_layout(backend, dty
         np.testing.assert_array_equal(value, found[1][key], key)
 
 
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("size", [4e19, 3e-19])
+def test_a_filters_statistics_reach_the_ends_of_float32(backend, size, order):
+    """The larger size overflows a square and a row's mean square, but not their moving average."""
+    grad = np.zeros((2, 2, 3, 3), F32, order)
+    opt = oc.Adafactor(backend.zeros(grad.shape, F32))
+    opt.step(backend.array(grad))
+    grad[..., 1, 2] = size
+    opt.step(backend.array(grad))
+    for key, axis in (("row_var", -1), ("col_var", -2)):
+        exact = 2**-0.8 * np.square(grad.astype(F64)).mean(axis, keepdims=True)
+        np.testing.assert_allclose(opt.state_dict()[f"params.{key}"], exact, rtol=1e-6)
+
+
 def test_a_large_tensor_has_taller_tiles(backend):
     twin = Twin(backend, "Adafactor", OPTIONS, random_arrays(0, [(17_001, 500)]))
     twin.step(uneven(1, [(17_001, 500)], F32))

@@ -2,6 +2,8 @@
 // follow the pass over the tiles (optim/matrix/stack.h), in this order.
 #pragma once
 
+#include <utility>
+
 #include "grad/norm_kernels.h"
 #include "optim/matrix/stack.h"
 #include "optim/rules/adafactor.h"
@@ -28,6 +30,36 @@ struct UnitLoop {
     const double factor = double{c.grad.coarse} * c.grad.fine;
     return AdafactorFormula::moved(variance, length > 0 ? squares * factor * factor / length : 0,
                                    c.rule);
+  }
+
+  /// What each of a tiny matrix's `length` rows or columns counts for in a mean.
+  template <class T>
+  static OPTIMCORE_DEVICE_INLINE T share_of(int length) {
+    return 1 / static_cast<T>(length);
+  }
+
+  /// A tiny matrix's statistic, moved by the raw gradients `grad(0)` to `grad(length - 1)`. There
+  /// are about as many such statistics as weights, so this uses no wider type than `T`. No term is
+  /// larger than the result, and so none overflows unless the result does.
+  template <class T>
+  static OPTIMCORE_DEVICE_INLINE T moved_by(T variance, const auto& grad, int length, T share,
+                                            const auto& c) {
+    const T weight = c.rule.take * share;
+    // Two sums take turns, which halves the rounding error.
+    T latest = 0, other = 0;
+    for (int i = 0; i < length; ++i) {
+      const T g = c.grad.times(grad(i));
+      other = std::exchange(latest, other + weight * g * g);
+    }
+    return AdafactorFormula::moved(variance, T{0}, c.rule) + (latest + other);
+  }
+
+  /// The mean of a tiny matrix's row statistics. Scaling each one first avoids overflow.
+  template <class T>
+  static OPTIMCORE_DEVICE_INLINE T mean_of(const T* variances, int rows, T share) {
+    T mean = 0;
+    for (int i = 0; i < rows; ++i) mean += variances[i] * share;
+    return mean;
   }
 
   /// A unit's first partial sum, the distance to each next one, and their number.
@@ -80,34 +112,42 @@ struct MoveStatistics : UnitLoop {
     with_coefficients(entry, [&](const auto& c) __attribute__((always_inline)) {
       using T = decltype(c.average_share);
       const bool is_row = unit < s.row_units();
-      const double length = is_row ? s.whole_columns : s.whole_rows;
       T& variance = is_row ? static_cast<T*>(s.row_variances)[unit]
                            : static_cast<T*>(s.column_variances)[unit - s.row_units()];
-      variance = moved(variance, squares(entry, unit), length, c);
+      if (s.is_tiled()) {
+        const Partials partials = partials_of(s, unit);
+        variance = moved(variance, s.is_cut ? *partials.first : partials.total(),
+                         is_row ? s.whole_columns : s.whole_rows, c);
+      } else {
+        variance = moved_by_reading(variance, entry, elements_of(s, unit), c);
+      }
     });
   }
 
  private:
-  OPTIMCORE_DEVICE_INLINE double squares(std::uint32_t entry, std::int64_t unit) const {
-    const Stack& s = pass.stacks[entry];
-    if (s.is_tiled()) return s.is_cut ? *partials_of(s, unit).first : partials_of(s, unit).total();
-    if (unit < s.row_units()) return read_squares(entry, unit * s.columns, 1, s.columns);
+  struct Elements {
+    std::int64_t first, stride, count;
+  };
+
+  static OPTIMCORE_DEVICE_INLINE Elements elements_of(const Stack& s, std::int64_t unit) {
+    if (unit < s.row_units()) return {unit * s.columns, 1, s.columns};
     const auto [matrix, column] = divide(unit - s.row_units(), s.columns, s.by_columns);
-    return read_squares(entry, matrix * s.rows * s.columns + column, s.columns, s.rows);
+    return {matrix * s.rows * s.columns + column, s.columns, s.rows};
   }
 
-  OPTIMCORE_DEVICE_INLINE double read_squares(std::uint32_t entry, std::int64_t index,
-                                              std::int64_t stride, std::int64_t count) const {
+  template <class T>
+  OPTIMCORE_DEVICE_INLINE T moved_by_reading(T variance, std::uint32_t entry, Elements elements,
+                                             const auto& c) const {
     const TensorEntry<kPair>& grad = pass.tiles.entries[entry];
     const std::int64_t* strides = strides_of(grad, pass.tiles.stride_table, 0);
-    double sum = 0;
-    for (; count > 0; --count, index += stride) {
+    const auto read_grad = [&](int i) {
+      const std::int64_t index = elements.first + i * elements.stride;
       const std::int64_t offset =
           strides != nullptr ? offset_in(strides, index) : index * size_of(grad.dtype[0]);
-      const double g = read_at(grad.data[0] + offset, grad.dtype[0]);
-      sum += g * g;
-    }
-    return sum;
+      return read_at<T>(grad.data[0] + offset, grad.dtype[0]);
+    };
+    const auto length = static_cast<int>(elements.count);
+    return moved_by(variance, read_grad, length, share_of<T>(length), c);
   }
 };
 
@@ -141,9 +181,10 @@ struct FindStackRowFactors : UnitLoop {
       if (!s.is_factored) return;
       const T* variances = static_cast<const T*>(s.row_variances);
       const std::int64_t matrix = divide(row, s.rows, s.by_rows).row;
-      double total = s.is_tiled() ? row_totals[s.first_row_total + matrix] : 0;
-      for (int i = 0; !s.is_tiled() && i < s.rows; ++i) total += variances[matrix * s.rows + i];
-      factor = AdafactorFormula::row_factor(variances[row], total / s.whole_rows, c.rule);
+      const T mean = s.is_tiled()
+                         ? T(row_totals[s.first_row_total + matrix] / s.whole_rows)
+                         : mean_of(variances + matrix * s.rows, s.rows, share_of<T>(s.rows));
+      factor = AdafactorFormula::row_factor(variances[row], mean, c.rule);
     });
   }
 };
@@ -188,12 +229,14 @@ struct MoveFilterStatistics : UnitLoop {
     // With a constant dtype, no branch stands between the loads.
     grad.dtype[0] == DType::float32 ? load_filters(DType::float32) : load_filters(DType::bfloat16);
 
+    // Not from `kSide`: the compiler's division could round differently from a GPU's.
+    const float share = share_of<float>(s.rows);
     OPTIMCORE_UNROLL
     for (int k = 0; k < kFilters; ++k) {
       if (first + k * gap >= end) break;
       const std::size_t unit = std::size_t{number(k)} * kSide;
-      if (!has_moved) filters[k].move(c);
-      filters[k].store(rows + unit, columns + unit, factors + unit, c.rule);
+      if (!has_moved) filters[k].move(share, c);
+      filters[k].store(rows + unit, columns + unit, factors + unit, share, c.rule);
     }
   }
 
@@ -205,7 +248,7 @@ struct MoveFilterStatistics : UnitLoop {
     OPTIMCORE_DEVICE_INLINE void load(const char* from, DType dtype, const float* row_variances,
                                       const float* column_variances) {
       OPTIMCORE_UNROLL
-      for (int i = 0; i < kArea; ++i) grad[i] = read_at(from + i * size_of(dtype), dtype);
+      for (int i = 0; i < kArea; ++i) grad[i] = read_at<float>(from + i * size_of(dtype), dtype);
       OPTIMCORE_UNROLL
       for (int i = 0; i < kSide; ++i) {
         rows[i] = row_variances[i];
@@ -213,29 +256,24 @@ struct MoveFilterStatistics : UnitLoop {
       }
     }
 
-    OPTIMCORE_DEVICE_INLINE void move(const auto& c) {
+    OPTIMCORE_DEVICE_INLINE void move(float share, const auto& c) {
       OPTIMCORE_UNROLL
       for (int i = 0; i < kSide; ++i) {
-        double of_row = 0, of_column = 0;
-        OPTIMCORE_UNROLL
-        for (int j = 0; j < kSide; ++j) {
-          of_row += double{grad[i * kSide + j]} * grad[i * kSide + j];
-          of_column += double{grad[j * kSide + i]} * grad[j * kSide + i];
-        }
-        rows[i] = moved(rows[i], of_row, kSide, c);
-        columns[i] = moved(columns[i], of_column, kSide, c);
+        const auto in_row = [&](int j) { return grad[i * kSide + j]; };
+        const auto in_column = [&](int j) { return grad[j * kSide + i]; };
+        rows[i] = moved_by(rows[i], in_row, kSide, share, c);
+        columns[i] = moved_by(columns[i], in_column, kSide, share, c);
       }
     }
 
     OPTIMCORE_DEVICE_INLINE void store(float* row_variances, float* column_variances,
-                                       float* factors, const auto& rule) const {
-      double total = 0;
-      for (const float variance : rows) total += variance;
+                                       float* factors, float share, const auto& rule) const {
+      const float mean = mean_of(rows.data(), kSide, share);
       OPTIMCORE_UNROLL
       for (int i = 0; i < kSide; ++i) {
         row_variances[i] = rows[i];
         column_variances[i] = columns[i];
-        factors[i] = AdafactorFormula::row_factor(rows[i], total / kSide, rule);
+        factors[i] = AdafactorFormula::row_factor(rows[i], mean, rule);
       }
     }
   };

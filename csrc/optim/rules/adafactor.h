@@ -112,16 +112,16 @@ struct AdafactorFormula : RuleDefaults {
     c.measures_weight = o.least_weight_rms.has_value();
   }
 
-  /// The next value of a row's or a column's statistic.
-  template <class T>
-  static OPTIMCORE_DEVICE_INLINE T moved(T variance, double mean_square, const Coefficients<T>& c) {
-    return (1 - double{c.take}) * variance + c.take * (mean_square + c.added_eps);
+  /// The next value of a row's or a column's statistic, in the arithmetic of `Mean`.
+  template <class T, class Mean>
+  static OPTIMCORE_DEVICE_INLINE T moved(T variance, Mean mean_square, const Coefficients<T>& c) {
+    return (1 - Mean{c.take}) * variance + c.take * (mean_square + c.added_eps);
   }
 
   /// √(mean(r) / r_i)
   template <class T>
-  static OPTIMCORE_DEVICE_INLINE T row_factor(T variance, double mean, const Coefficients<T>& c) {
-    return sqrt(maximum<T>(mean, c.least_eps)) / sqrt(variance);
+  static OPTIMCORE_DEVICE_INLINE T row_factor(T variance, T mean, const Coefficients<T>& c) {
+    return sqrt(maximum(mean, c.least_eps)) / sqrt(variance);
   }
 
   /// g / √(r_i c_j / mean(r))
