@@ -36,6 +36,11 @@ def _exact_products():
         yield
 
 
+def assert_weights_near(found, expected, name):
+    """Weights start near 1, and one that ends near 0 still has their rounding errors."""
+    assert_near(found, expected, tolerance_of(name), floor=tolerance_of(name))
+
+
 @optimizers
 def test_both_forms_match_optax_under_scan_and_vmap(name, options):
     def trained(tx, step):
@@ -46,8 +51,7 @@ def test_both_forms_match_optax_under_scan_and_vmap(name, options):
     moments = jax.jit(jax.vmap(ours.from_optax))(state, params).moments
     for step in (ours.step, by_updates(ours)):
         found = trained(ours, step)
-        # Weights start near 1, and one that ends near 0 still has their rounding errors.
-        assert_near(found[0], params, tolerance_of(name), floor=tolerance_of(name))
+        assert_weights_near(found[0], params, name)
         assert_near(found[1].moments, moments, 1e-4)
 
 
@@ -83,7 +87,7 @@ def test_every_number_can_be_injected(name, options):
         jax.jit(partial(train, each, by_updates(each)))(draw(0), draw(1, (7,)))[0]
         for each in (tx, peer)
     )
-    assert_near(found, expected, tolerance_of(name))
+    assert_weights_near(found, expected, name)
 
 
 def test_an_injected_number_can_change_between_steps():
