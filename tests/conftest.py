@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 from importlib import metadata
 
 import hypothesis
@@ -46,6 +47,15 @@ def xp(request):
 def backend(request):
     """One library on each backend, for slow tests."""
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def _forget_bitsandbytes_overrides():
+    """The Trainer gives embeddings 32-bit state, and bitsandbytes then applies that to the
+    parameter at the same index of every later optimizer in the process."""
+    yield
+    if bnb := sys.modules.get("bitsandbytes"):
+        bnb.optim.GlobalOptimManager.get_instance().initialize()
 
 
 @pytest.fixture

@@ -144,9 +144,8 @@ def test_code_for_code_on_the_gpu(name, dtype):
     assert is_paged == name.startswith("Paged")
 
 
-def test_overrides_of_single_parameters(device, monkeypatch):
+def test_overrides_of_single_parameters(device):
     manager = bnb.optim.GlobalOptimManager.get_instance()
-    monkeypatch.setattr(manager, "pid2config", {})
     ours, theirs = (
         stock.build(bnb.optim.AdamW8bit, stock.weights(device=device)) for _ in range(2)
     )
